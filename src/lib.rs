@@ -1,0 +1,1 @@
+//! Share GPU memory between processes.
