@@ -1,3 +1,22 @@
-//! A simulated CUDA driver.
+#![doc = include_str!("../README.md")]
 
+mod abi;
+mod api;
+mod config;
+mod controls;
+mod driver;
+mod error;
+mod extents;
+mod install;
+mod link;
+mod machine;
 pub mod ptx;
+mod sys;
+
+pub use api::lookup::resolve;
+pub use config::{Config, Fabric, MAX_GPUS};
+pub use controls::resources::Resources;
+pub use controls::{Call, Controls};
+pub use error::Error;
+pub use install::{built_library, install};
+pub use machine::Machine;

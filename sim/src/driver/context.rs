@@ -1,0 +1,315 @@
+//! Contexts, and each thread's stack of them.
+
+use std::cell::Cell;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+
+use super::Driver;
+use super::slab::{self, Slab};
+use crate::abi::{
+    CONTEXT_IS_DESTROYED, INVALID_CONTEXT, INVALID_VALUE, OUT_OF_MEMORY, Outcome,
+    PEER_ACCESS_ALREADY_ENABLED, PEER_ACCESS_UNSUPPORTED, Ptr, require,
+};
+use crate::sys::locked;
+
+#[derive(Default)]
+pub struct Context {
+    handle: AtomicU64,
+    /// Zero while inactive; new at each activation.
+    id: AtomicU64,
+    gpu: AtomicUsize,
+    ordinal: AtomicUsize,
+    retains: AtomicU64,
+    /// A bit for each GPU whose ordinary memory this context's kernels may use.
+    pub peers: AtomicU32,
+    pub legacy_stream: AtomicU64,
+    /// Unfinished work in the legacy stream and in those that synchronise with it.
+    pub blocking_work: AtomicU64,
+}
+
+/// A context's slot is never recycled, so a stream or event can always find its own.
+pub struct Contexts {
+    slab: Slab<Context>,
+    primaries: Vec<u64>,
+    /// The latest id. Held while a context is activated or deactivated.
+    last_id: Mutex<u64>,
+}
+
+/// Ties a stream or event to one activation of a context.
+#[derive(Default)]
+pub struct Owner {
+    index: AtomicUsize,
+    id: AtomicU64,
+}
+
+/// Has no destructor, so it works in exit handlers and other thread-local destructors.
+struct Stack {
+    depth: Cell<usize>,
+    contexts: [Cell<Option<&'static Context>>; 64],
+}
+
+thread_local!(static STACK: Stack = const { Stack { depth: Cell::new(0), contexts: [const { Cell::new(None) }; 64] } });
+
+impl Stack {
+    #[inline]
+    fn top(&self) -> Option<&'static Context> {
+        self.contexts.get(self.depth.get().wrapping_sub(1))?.get()
+    }
+
+    fn push(&self, context: &'static Context) -> Outcome {
+        self.contexts
+            .get(self.depth.get())
+            .ok_or(OUT_OF_MEMORY)?
+            .set(Some(context));
+        self.depth.set(self.depth.get() + 1);
+        Ok(())
+    }
+
+    fn pop(&self) -> Option<&'static Context> {
+        self.top().inspect(|_| self.depth.set(self.depth.get() - 1))
+    }
+}
+
+impl Context {
+    pub fn handle(&self) -> u64 {
+        self.handle.load(Relaxed)
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id.load(Acquire)
+    }
+
+    pub fn gpu(&self) -> usize {
+        self.gpu.load(Relaxed)
+    }
+
+    pub fn ordinal(&self) -> usize {
+        self.ordinal.load(Relaxed)
+    }
+
+    #[inline]
+    fn active(&self) -> Outcome<&Self> {
+        require(self.id() != 0, CONTEXT_IS_DESTROYED).map(|()| self)
+    }
+}
+
+impl Owner {
+    pub fn set(&self, context: &Context) {
+        self.index.store(slab::index_of(context.handle()), Relaxed);
+        self.id.store(context.id(), Relaxed);
+    }
+
+    pub fn is(&self, context: &Context) -> bool {
+        self.id.load(Relaxed) == context.id()
+    }
+
+    /// Detaches a destroyed object, so that a later reset passes it by.
+    pub fn clear(&self) {
+        self.id.store(u64::MAX, Relaxed);
+    }
+
+    #[inline]
+    pub fn get<'a>(&self, driver: &'a Driver) -> Outcome<&'a Context> {
+        let context = driver.contexts.slab.at(self.index.load(Relaxed));
+        require(self.is(context), CONTEXT_IS_DESTROYED).map(|()| context)
+    }
+}
+
+impl Contexts {
+    pub fn new(gpus: &[usize]) -> Outcome<Self> {
+        let mut contexts = Self {
+            slab: Slab::new(0x10),
+            primaries: Vec::new(),
+            last_id: Mutex::new(0),
+        };
+        contexts.primaries = gpus
+            .iter()
+            .enumerate()
+            .map(|(ordinal, &gpu)| contexts.add(ordinal, gpu))
+            .collect::<Outcome<_>>()?;
+        Ok(contexts)
+    }
+
+    fn add(&self, ordinal: usize, gpu: usize) -> Outcome<u64> {
+        self.slab.insert(|handle, context| {
+            context.handle.store(handle, Relaxed);
+            context.gpu.store(gpu, Relaxed);
+            context.ordinal.store(ordinal, Relaxed);
+        })
+    }
+}
+
+impl Driver {
+    /// The calling thread's context, which must be active.
+    #[inline]
+    pub(super) fn current(&self) -> Outcome<&'static Context> {
+        STACK.with(Stack::top).ok_or(INVALID_CONTEXT)?.active()
+    }
+
+    #[inline]
+    pub(super) fn context(&self, handle: u64) -> Outcome<&Context> {
+        self.contexts.slab.get(handle).ok_or(INVALID_CONTEXT)
+    }
+
+    fn context_or_current(&self, handle: u64) -> Outcome<&Context> {
+        if handle == 0 {
+            self.current()
+        } else {
+            self.context(handle)?.active()
+        }
+    }
+
+    fn primary(&self, device: i32) -> Outcome<&Context> {
+        self.gpu(device)?;
+        self.context(self.contexts.primaries[device as usize])
+    }
+
+    fn activate(&self, context: &Context, last_id: &mut u64) {
+        if context.id() == 0 {
+            *last_id += 1;
+            context.peers.store(1 << context.gpu(), Relaxed);
+            context.id.store(*last_id, Release);
+            self.resources().active_contexts[context.ordinal()].add(1);
+        }
+    }
+
+    fn deactivate(&self, context: &Context) {
+        if context.id() != 0 {
+            self.memory().drop_context(self, context);
+            self.drop_streams(context);
+            self.drop_events(context);
+            self.drop_modules(context);
+            context.id.store(0, Release);
+            self.resources().active_contexts[context.ordinal()].sub(1);
+        }
+    }
+}
+
+pub fn retain_primary(driver: &Driver, out: Ptr<u64>, device: i32) -> Outcome {
+    let context = driver.primary(device)?;
+    out.set(context.handle())?;
+    let mut last_id = locked(&driver.contexts.last_id);
+    driver.activate(context, &mut last_id);
+    context.retains.fetch_add(1, Relaxed);
+    driver.resources().primary_retains[context.ordinal()].add(1);
+    Ok(())
+}
+
+pub fn release_primary(driver: &Driver, device: i32) -> Outcome {
+    let context = driver.primary(device)?;
+    let _changing = locked(&driver.contexts.last_id);
+    if context.retains.load(Relaxed) == 0 {
+        return Err(driver.misuse(
+            INVALID_CONTEXT,
+            format_args!("released the primary context of device {device}, which was not retained"),
+        ));
+    }
+    driver.resources().primary_retains[context.ordinal()].sub(1);
+    if context.retains.fetch_sub(1, Relaxed) == 1 {
+        driver.deactivate(context);
+    }
+    Ok(())
+}
+
+pub fn reset_primary(driver: &Driver, device: i32) -> Outcome {
+    let _changing = locked(&driver.contexts.last_id);
+    driver.deactivate(driver.primary(device)?);
+    Ok(())
+}
+
+pub fn primary_state(driver: &Driver, device: i32, flags: Ptr<u32>, active: Ptr<i32>) -> Outcome {
+    active.set((driver.primary(device)?.id() != 0).into())?;
+    flags.set(0)
+}
+
+pub fn create(driver: &'static Driver, out: Ptr<u64>, _flags: u32, device: i32) -> Outcome {
+    out.check()?;
+    let context = driver.context(driver.contexts.add(device as usize, driver.gpu(device)?)?)?;
+    STACK.with(|stack| stack.push(context))?;
+    driver.activate(context, &mut locked(&driver.contexts.last_id));
+    out.set(context.handle())
+}
+
+pub fn destroy(driver: &Driver, handle: u64) -> Outcome {
+    require(
+        !driver.contexts.primaries.contains(&handle),
+        INVALID_CONTEXT,
+    )?;
+    let context = driver.contexts.slab.retire(handle).ok_or(INVALID_CONTEXT)?;
+    STACK.with(|stack| {
+        stack
+            .top()
+            .filter(|top| top.handle() == handle)
+            .and_then(|_| stack.pop())
+    });
+    let _changing = locked(&driver.contexts.last_id);
+    driver.deactivate(context);
+    Ok(())
+}
+
+#[inline]
+pub fn push(driver: &'static Driver, handle: u64) -> Outcome {
+    require(handle != 0, INVALID_VALUE)?;
+    let context = driver.context(handle)?;
+    STACK.with(|stack| stack.push(context))
+}
+
+#[inline]
+pub fn pop(driver: &Driver, out: Ptr<u64>) -> Outcome {
+    let context = STACK
+        .with(Stack::pop)
+        .ok_or_else(|| driver.misuse(INVALID_CONTEXT, "popped an empty context stack"))?;
+    out.set_unless_null(context.handle());
+    Ok(())
+}
+
+pub fn get_current(_: &Driver, out: Ptr<u64>) -> Outcome {
+    out.set(STACK.with(Stack::top).map_or(0, Context::handle))
+}
+
+pub fn set_current(driver: &'static Driver, handle: u64) -> Outcome {
+    let context = (handle != 0).then(|| driver.context(handle)).transpose()?;
+    STACK.with(|stack| {
+        stack.pop();
+        context.map_or(Ok(()), |context| stack.push(context))
+    })
+}
+
+pub fn id(driver: &Driver, handle: u64, out: Ptr<u64>) -> Outcome {
+    out.set(driver.context_or_current(handle)?.id())
+}
+
+pub fn device(driver: &Driver, out: Ptr<i32>, handle: u64) -> Outcome {
+    out.set(driver.context_or_current(handle)?.ordinal() as i32)
+}
+
+pub fn current_device(driver: &Driver, out: Ptr<i32>) -> Outcome {
+    device(driver, out, 0)
+}
+
+/// The flags tune scheduling, which the simulator has none of.
+pub fn set_flags(driver: &Driver, _flags: u32) -> Outcome {
+    driver.current().map(drop)
+}
+
+pub fn enable_peer_access(driver: &Driver, peer: u64, flags: u32) -> Outcome {
+    let (context, peer) = (driver.current()?, driver.context(peer)?.active()?.gpu());
+    require(flags == 0, INVALID_VALUE)?;
+    require(
+        context.gpu() != peer && driver.config.are_peers(context.gpu(), peer),
+        PEER_ACCESS_UNSUPPORTED,
+    )?;
+    require(
+        context.peers.fetch_or(1 << peer, Relaxed) & 1 << peer == 0,
+        PEER_ACCESS_ALREADY_ENABLED,
+    )
+}
+
+pub fn synchronize(driver: &Driver, handle: u64) -> Outcome {
+    driver.drain(driver.context_or_current(handle)?)
+}
+
+pub fn synchronize_current(driver: &Driver) -> Outcome {
+    synchronize(driver, 0)
+}

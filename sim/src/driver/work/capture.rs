@@ -1,0 +1,197 @@
+//! The rules of graph capture. Captured work is validated and dropped; graphs cannot be launched.
+
+use std::cell::Cell;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::stream::Lane;
+use crate::abi::{
+    Code, ILLEGAL_STATE, INVALID_VALUE, Outcome, Ptr, STREAM_CAPTURE_IMPLICIT,
+    STREAM_CAPTURE_INVALIDATED, STREAM_CAPTURE_UNSUPPORTED, require,
+};
+use crate::driver::Driver;
+use crate::sys::{self, locked};
+
+const GLOBAL: u32 = 0;
+const RELAXED: u32 = 2;
+
+thread_local!(static MODE: Cell<u32> = const { Cell::new(GLOBAL) });
+
+#[derive(Default)]
+pub struct Captures {
+    any: AtomicBool,
+    list: Mutex<Vec<Capture>>,
+}
+
+struct Capture {
+    origin: u64,
+    thread: u64,
+    mode: u32,
+    /// The context whose legacy stream is off limits, if the origin is a blocking stream.
+    blocks: Option<u64>,
+    is_valid: bool,
+}
+
+impl Captures {
+    /// Invalidates the captures that `hit` picks; if there are any, the call fails with `code`.
+    #[cold]
+    fn invalidate(
+        &self,
+        driver: &Driver,
+        hit: impl Fn(&Capture) -> bool,
+        code: Code,
+        deed: &str,
+    ) -> Outcome {
+        let broken = locked(&self.list)
+            .iter_mut()
+            .filter(|capture| hit(capture))
+            .map(|capture| capture.is_valid = false)
+            .count();
+        if broken == 0 {
+            Ok(())
+        } else {
+            Err(driver.misuse(code, format_args!("{deed} broke a graph capture")))
+        }
+    }
+
+    #[inline]
+    pub fn check_unsafe_call(&self, driver: &Driver, symbol: &str) -> Outcome {
+        if !self.any.load(Relaxed) || MODE.get() == RELAXED {
+            return Ok(());
+        }
+        let hit = |capture: &Capture| match capture.thread == sys::thread_id() {
+            true => capture.mode != RELAXED,
+            false => capture.mode == GLOBAL && MODE.get() == GLOBAL,
+        };
+        self.invalidate(driver, hit, STREAM_CAPTURE_UNSUPPORTED, symbol)
+    }
+
+    #[inline]
+    pub(super) fn check_stream(&self, lane: Lane) -> Outcome {
+        if !self.any.load(Relaxed) {
+            return Ok(());
+        }
+        if lane.is_legacy() {
+            let hit = |capture: &Capture| capture.blocks == Some(lane.context.id());
+            return self.invalidate(
+                lane.driver,
+                hit,
+                STREAM_CAPTURE_IMPLICIT,
+                "using the legacy stream",
+            );
+        }
+        require(
+            self.validity(lane.stream.capture.load(Relaxed)) != Some(false),
+            STREAM_CAPTURE_INVALIDATED,
+        )
+    }
+
+    /// Fails a call that no capturing stream supports.
+    #[inline]
+    pub(super) fn refuse(&self, lane: Lane, verb: &str) -> Outcome {
+        match lane.stream.capture.load(Relaxed) {
+            0 => Ok(()),
+            origin => self.break_one(
+                lane.driver,
+                origin,
+                STREAM_CAPTURE_UNSUPPORTED,
+                &format!("a stream that was {verb}"),
+            ),
+        }
+    }
+
+    pub(super) fn break_one(
+        &self,
+        driver: &Driver,
+        origin: u64,
+        code: Code,
+        deed: &str,
+    ) -> Outcome {
+        self.invalidate(driver, |capture| capture.origin == origin, code, deed)
+    }
+
+    /// `None` if the stream began no capture that is under way.
+    pub(super) fn validity(&self, origin: u64) -> Option<bool> {
+        locked(&self.list)
+            .iter()
+            .find(|capture| capture.origin == origin)
+            .map(|capture| capture.is_valid)
+    }
+
+    /// Ends the capture that a stream began, and tells whether it was valid.
+    pub(super) fn remove(&self, driver: &Driver, origin: u64) -> Option<bool> {
+        let mut list = locked(&self.list);
+        let index = list.iter().position(|capture| capture.origin == origin)?;
+        self.any.store(list.len() > 1, Relaxed);
+        for stream in driver
+            .streams
+            .slab
+            .all()
+            .filter(|stream| stream.capture.load(Relaxed) == origin)
+        {
+            stream.capture.store(0, Relaxed);
+        }
+        Some(list.swap_remove(index).is_valid)
+    }
+}
+
+pub fn begin(driver: &'static Driver, stream: u64, mode: u32) -> Outcome {
+    let lane = driver.find_lane(stream)?;
+    require(mode <= RELAXED, INVALID_VALUE)?;
+    require(!lane.is_legacy(), STREAM_CAPTURE_UNSUPPORTED)?;
+    require(!lane.is_capturing(), ILLEGAL_STATE)?;
+    let (origin, blocks) = (
+        lane.stream.handle(),
+        lane.is_blocking().then(|| lane.context.id()),
+    );
+    let mut list = locked(&driver.captures.list);
+    list.push(Capture {
+        origin,
+        thread: sys::thread_id(),
+        mode,
+        blocks,
+        is_valid: true,
+    });
+    lane.stream.capture.store(origin, Relaxed);
+    driver.captures.any.store(true, Relaxed);
+    Ok(())
+}
+
+/// A graph's handle is only a token.
+pub fn end(driver: &'static Driver, stream: u64, out: Ptr<u64>) -> Outcome {
+    let origin = driver.find_lane(stream)?.stream.handle();
+    let is_valid = driver
+        .captures
+        .remove(driver, origin)
+        .ok_or(ILLEGAL_STATE)?;
+    out.set_unless_null(if is_valid { origin } else { 0 });
+    require(is_valid, STREAM_CAPTURE_INVALIDATED)
+}
+
+pub fn status(driver: &'static Driver, stream: u64, out: Ptr<u32>) -> Outcome {
+    let (lane, captures) = (driver.find_lane(stream)?, &driver.captures);
+    if !captures.any.load(Relaxed) {
+        return out.set(0);
+    }
+    let is_blocked = lane.is_legacy()
+        && locked(&captures.list)
+            .iter()
+            .any(|capture| capture.blocks == Some(lane.context.id()));
+    require(!is_blocked, STREAM_CAPTURE_IMPLICIT)?;
+    out.set(
+        captures
+            .validity(lane.stream.capture.load(Relaxed))
+            .map_or(0, |is_valid| if is_valid { 1 } else { 2 }),
+    )
+}
+
+pub fn destroy_graph(_: &Driver, graph: u64) -> Outcome {
+    require(graph != 0, INVALID_VALUE)
+}
+
+pub fn exchange_mode(_: &Driver, mode: Ptr<u32>) -> Outcome {
+    let wanted = mode.get()?;
+    require(wanted <= RELAXED, INVALID_VALUE)?;
+    mode.set(MODE.replace(wanted))
+}

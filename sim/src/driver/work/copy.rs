@@ -1,0 +1,238 @@
+//! Copies and fills.
+
+use super::queue::Op;
+use super::span::{Pins, Span};
+use super::stream::{LEGACY, Lane};
+use crate::abi::{INVALID_VALUE, Outcome};
+use crate::driver::Driver;
+use crate::driver::memory::table::Access;
+
+/// Which sides of a copy the call declares to be device memory.
+pub const INFERRED: u8 = 0;
+pub const TO_DEVICE: u8 = 1;
+pub const FROM_DEVICE: u8 = 2;
+pub const ON_DEVICE: u8 = TO_DEVICE | FROM_DEVICE;
+
+/// A stream, and the access that its copies need.
+#[derive(Clone, Copy)]
+pub struct Engine {
+    pub lane: Lane,
+    pub read: Access,
+    pub write: Access,
+}
+
+/// Validated copies, as CPU addresses.
+#[derive(Default)]
+pub struct Plan {
+    pieces: Vec<Piece>,
+    pins: Pins,
+    /// Copies of pageable sources, which the caller may reuse once the call returns.
+    staged: Vec<Vec<u8>>,
+    writes_pageable: bool,
+}
+
+struct Piece {
+    to: u64,
+    from: Source,
+    len: usize,
+}
+
+enum Source {
+    At(u64),
+    Byte(u8),
+}
+
+impl Engine {
+    /// Both the current device and the stream's need access.
+    #[inline]
+    pub fn new(driver: &'static Driver, stream: u64) -> Outcome<Self> {
+        let (current, lane) = (driver.current()?, driver.lane(stream)?);
+        let gpus = 1 << current.gpu() | 1 << lane.context.gpu();
+        Ok(Self {
+            lane,
+            read: Access::read(gpus),
+            write: Access::write(gpus),
+        })
+    }
+
+    /// Whether valid copies are complete as soon as they are asked for.
+    #[inline]
+    pub fn is_instant(self) -> bool {
+        !self.lane.driver.moves_bytes() && self.lane.is_idle()
+    }
+
+    fn span(self, address: u64, len: u64, need: Access, must_be_known: bool) -> Outcome<Span> {
+        let span = self.lane.driver.span(address, len, need)?;
+        if must_be_known && span.region.is_none() {
+            return Err(self.lane.driver.misuse(
+                INVALID_VALUE,
+                format_args!("passed the host address {address:#x} as device memory"),
+            ));
+        }
+        Ok(span)
+    }
+
+    /// Validates a copy, and hands each contiguous stretch of it to `visit`.
+    pub fn walk(
+        self,
+        to: u64,
+        from: u64,
+        len: u64,
+        sides: u8,
+        mut visit: impl FnMut(&Span, &Span, u64),
+    ) -> Outcome {
+        let mut done = 0;
+        while done < len {
+            let to = self.span(to + done, len - done, self.write, sides & TO_DEVICE != 0)?;
+            let from = self.span(from + done, len - done, self.read, sides & FROM_DEVICE != 0)?;
+            visit(&to, &from, to.len.min(from.len));
+            done += to.len.min(from.len);
+        }
+        Ok(())
+    }
+}
+
+impl Plan {
+    pub fn add(&mut self, engine: Engine, to: u64, from: u64, len: u64, sides: u8) -> Outcome {
+        engine.walk(to, from, len, sides, |to, from, len| {
+            self.pins.add_span(to);
+            self.pins.add_span(from);
+            self.writes_pageable |= to.region.is_none();
+            if !engine.lane.driver.moves_bytes() {
+                return;
+            }
+            let (mut source, len) = (from.bytes, len as usize);
+            if from.region.is_none() {
+                // SAFETY: the caller of the copy vouches for its pageable source during the call.
+                let staged =
+                    unsafe { std::slice::from_raw_parts(source as *const u8, len) }.to_vec();
+                source = staged.as_ptr() as u64;
+                self.staged.push(staged);
+            }
+            self.pieces.push(Piece {
+                to: to.bytes,
+                from: Source::At(source),
+                len,
+            });
+        })
+    }
+
+    fn fill(engine: Engine, to: u64, byte: u8, len: u64) -> Outcome<Self> {
+        let mut plan = Self::default();
+        engine.walk(to, to, len, ON_DEVICE, |to, _, len| {
+            plan.pins.add_span(to);
+            plan.pieces
+                .extend(engine.lane.driver.moves_bytes().then_some(Piece {
+                    to: to.bytes,
+                    from: Source::Byte(byte),
+                    len: len as usize,
+                }));
+        })?;
+        Ok(plan)
+    }
+
+    /// Runs last piece first: a batch promises no order, and code that relies on one should fail.
+    fn run(self, driver: &Driver) -> Outcome {
+        self.pins.check(driver)?;
+        for &Piece { to, ref from, len } in self.pieces.iter().rev() {
+            // SAFETY: each side is in the machine's storage, which is never unmapped; or pinned;
+            // or staged in this plan; or pageable, with its owner waiting in the call.
+            unsafe {
+                match *from {
+                    Source::At(from) => std::ptr::copy(from as *const u8, to as *mut u8, len),
+                    Source::Byte(byte) => std::ptr::write_bytes(to as *mut u8, byte, len),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn run_in_call(self, lane: Lane) -> Outcome {
+        lane.drain()?;
+        self.run(lane.driver)
+            .inspect_err(|&code| lane.driver.fault(code))
+    }
+
+    pub fn submit(self, lane: Lane) -> Outcome {
+        if self.writes_pageable && !lane.is_capturing() {
+            return self.run_in_call(lane);
+        }
+        lane.submit(Op::Run(Box::new(move || self.run(lane.driver))))
+            .map(drop)
+    }
+}
+
+#[inline(never)]
+fn queue_checked(engine: Engine, to: u64, from: u64, len: u64, sides: u8) -> Outcome {
+    if len == 0 || engine.is_instant() {
+        return engine.walk(to, from, len, sides, |_, _, _| ());
+    }
+    let mut plan = Plan::default();
+    plan.add(engine, to, from, len, sides)?;
+    plan.submit(engine.lane)
+}
+
+#[inline]
+pub fn queue<const SIDES: u8>(
+    driver: &'static Driver,
+    to: u64,
+    from: u64,
+    len: u64,
+    stream: u64,
+) -> Outcome {
+    let engine = Engine::new(driver, stream)?;
+    let permits = |address, need| {
+        driver
+            .table
+            .find(address)
+            .is_some_and(|region| region.permits(address, len, need))
+    };
+    if engine.is_instant() && permits(to, engine.write) && permits(from, engine.read) {
+        return Ok(());
+    }
+    queue_checked(engine, to, from, len, SIDES)
+}
+
+pub fn now<const SIDES: u8>(driver: &'static Driver, to: u64, from: u64, len: u64) -> Outcome {
+    let (engine, mut plan) = (Engine::new(driver, LEGACY)?, Plan::default());
+    plan.add(engine, to, from, len, SIDES)?;
+    plan.run_in_call(engine.lane)
+}
+
+/// A copy between device addresses does not wait for the host, despite its name.
+pub fn on_legacy_stream(driver: &'static Driver, to: u64, from: u64, len: u64) -> Outcome {
+    queue::<ON_DEVICE>(driver, to, from, len, LEGACY)
+}
+
+pub fn between_contexts(
+    driver: &'static Driver,
+    to: u64,
+    to_context: u64,
+    from: u64,
+    from_context: u64,
+    len: u64,
+    stream: u64,
+) -> Outcome {
+    let gpu = |context| driver.context(context).map(|context| 1 << context.gpu());
+    let engine = Engine {
+        lane: driver.lane(stream)?,
+        read: Access::read(gpu(from_context)?),
+        write: Access::write(gpu(to_context)?),
+    };
+    queue_checked(engine, to, from, len, ON_DEVICE)
+}
+
+pub fn fill(driver: &'static Driver, to: u64, byte: u8, len: u64, stream: u64) -> Outcome {
+    let engine = Engine::new(driver, stream)?;
+    let plan = Plan::fill(engine, to, byte, len)?;
+    if engine.is_instant() {
+        Ok(())
+    } else {
+        plan.submit(engine.lane)
+    }
+}
+
+pub fn fill_now(driver: &'static Driver, to: u64, byte: u8, len: u64) -> Outcome {
+    let engine = Engine::new(driver, LEGACY)?;
+    Plan::fill(engine, to, byte, len)?.run_in_call(engine.lane)
+}

@@ -1,0 +1,246 @@
+//! Events, within a process and between processes.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use super::queue::{Op, Point};
+use crate::abi::{
+    CAPTURED_EVENT, INVALID_CONTEXT, INVALID_HANDLE, INVALID_VALUE, NOT_READY, Opaque, Outcome,
+    Ptr, require,
+};
+use crate::driver::Driver;
+use crate::driver::context::{Context, Owner};
+use crate::machine::layout::{Description, kind};
+use crate::machine::store::Hold;
+use crate::sys::{self, locked};
+
+const DISABLE_TIMING: u32 = 2;
+const INTERPROCESS: u32 = 4;
+
+#[derive(Default)]
+pub struct Event {
+    owner: Owner,
+    /// The [`Point`] of the latest record.
+    point: AtomicU64,
+    /// The capture that the latest record was part of, or zero.
+    capture: AtomicU64,
+    is_shared: AtomicBool,
+    shared: Mutex<Option<Hold>>,
+}
+
+/// One record of an interprocess event.
+struct Ticket {
+    event: Hold,
+    number: u32,
+}
+
+impl Ticket {
+    fn is_reached(&self) -> bool {
+        self.event.record().completed.load(SeqCst) >= self.number
+    }
+
+    /// Has no bound if the recording process is dead, as on a real driver.
+    fn wait(&self) {
+        sys::wait_until(&self.event.record().completed, |completed| {
+            completed >= self.number
+        });
+    }
+
+    fn complete(&self) {
+        self.event.record().completed.fetch_max(self.number, SeqCst);
+        sys::wake_all(&self.event.record().completed);
+    }
+}
+
+impl Event {
+    /// The latest record, if this is an interprocess event.
+    #[inline]
+    fn ticket(&self, driver: &Driver) -> Option<Ticket> {
+        let event = self
+            .is_shared
+            .load(Relaxed)
+            .then(|| locked(&self.shared).clone())??;
+        if event.is_withdrawn() {
+            driver
+                .link
+                .violation("used an IPC event that its exporter had destroyed");
+        }
+        Some(Ticket {
+            number: event.record().recorded.load(SeqCst),
+            event,
+        })
+    }
+
+    #[inline]
+    fn point(&self, driver: &Driver) -> Outcome<Point> {
+        match self.capture.load(Relaxed) {
+            0 => Ok(Point(self.point.load(Acquire))),
+            origin => driver
+                .captures
+                .break_one(driver, origin, CAPTURED_EVENT, "querying a captured event")
+                .and(Err(CAPTURED_EVENT)),
+        }
+    }
+
+    fn end(&self, driver: &Driver) {
+        if let Some(event) = locked(&self.shared).take().filter(Hold::is_own) {
+            event.withdraw();
+        }
+        self.owner.clear();
+        driver.resources().events.sub(1);
+    }
+}
+
+fn bad_event(driver: &Driver, handle: u64) -> i32 {
+    driver.misuse(
+        INVALID_HANDLE,
+        format_args!("used {handle:#x}, which is no event, or was destroyed already"),
+    )
+}
+
+impl Driver {
+    #[inline]
+    fn event(&self, handle: u64) -> Outcome<&Event> {
+        let event = self
+            .events
+            .get(handle)
+            .ok_or_else(|| bad_event(self, handle))?;
+        event.owner.get(self).map(|_| event)
+    }
+
+    fn add_event(&self, context: &Context, shared: Option<Hold>) -> Outcome<u64> {
+        let handle = self.events.insert(|_, event| {
+            event.owner.set(context);
+            event.point.store(0, Relaxed);
+            event.capture.store(0, Relaxed);
+            event.is_shared.store(shared.is_some(), Relaxed);
+            *locked(&event.shared) = shared;
+        })?;
+        self.resources().events.add(1);
+        Ok(handle)
+    }
+
+    pub(in crate::driver) fn drop_events(&self, context: &Context) {
+        self.events
+            .all()
+            .filter(|event| event.owner.is(context))
+            .for_each(|event| event.end(self));
+    }
+}
+
+pub fn create(driver: &'static Driver, out: Ptr<u64>, flags: u32) -> Outcome {
+    let (context, is_shared) = (driver.current()?, flags & INTERPROCESS != 0);
+    require(
+        flags < 8 && (!is_shared || flags & DISABLE_TIMING != 0) && !out.is_null(),
+        INVALID_VALUE,
+    )?;
+    let shared = is_shared.then(|| {
+        driver.store.create(Description {
+            kind: kind::EVENT,
+            ..Description::default()
+        })
+    });
+    out.set(driver.add_event(context, shared.transpose()?)?)
+}
+
+pub fn destroy(driver: &Driver, handle: u64) -> Outcome {
+    let event = driver
+        .events
+        .retire(handle)
+        .ok_or_else(|| bad_event(driver, handle))?;
+    let outcome = event.owner.get(driver).map(|_| event.end(driver));
+    driver.events.recycle(handle);
+    outcome
+}
+
+pub fn record(driver: &'static Driver, handle: u64, stream: u64) -> Outcome {
+    let (event, lane) = (driver.event(handle)?, driver.lane(stream)?);
+    if !event.owner.is(lane.context) {
+        return Err(driver.misuse(
+            INVALID_HANDLE,
+            "recorded an event in a stream of another context",
+        ));
+    }
+    event
+        .capture
+        .store(lane.stream.capture.load(Relaxed), Relaxed);
+    if let Some(mut ticket) = event.ticket(driver).filter(|_| !lane.is_capturing()) {
+        ticket.number = ticket.event.record().recorded.fetch_add(1, SeqCst) + 1;
+        if lane.is_idle() {
+            ticket.complete();
+        } else {
+            lane.run(move || ticket.complete())?;
+        }
+        return Ok(());
+    }
+    event.point.store(
+        if lane.is_idle() {
+            0
+        } else {
+            lane.submit(Op::Mark)?.0
+        },
+        Release,
+    );
+    Ok(())
+}
+
+pub fn query(driver: &Driver, handle: u64) -> Outcome {
+    let event = driver.event(handle)?;
+    let is_reached = event.point(driver)?.is_reached(driver)
+        && event
+            .ticket(driver)
+            .is_none_or(|ticket| ticket.is_reached());
+    require(is_reached, NOT_READY)?;
+    // The work before the event may have faulted since this call began.
+    driver.health()
+}
+
+pub fn synchronize(driver: &Driver, handle: u64) -> Outcome {
+    let event = driver.event(handle)?;
+    let point = event.point(driver)?;
+    event.ticket(driver).inspect(Ticket::wait);
+    point.wait(driver)
+}
+
+pub fn wait_in_stream(driver: &'static Driver, stream: u64, handle: u64, flags: u32) -> Outcome {
+    let (event, lane) = (driver.event(handle)?, driver.lane(stream)?);
+    require(flags <= 1, INVALID_VALUE)?;
+    let origin = event.capture.load(Relaxed);
+    if origin != 0 {
+        // The stream joins the event's capture.
+        require(
+            !lane.is_legacy() && driver.captures.validity(origin).is_some(),
+            CAPTURED_EVENT,
+        )?;
+        lane.stream.capture.store(origin, Relaxed);
+        return Ok(());
+    }
+    match (event.ticket(driver), event.point(driver)?) {
+        (Some(ticket), _) if !ticket.is_reached() => lane.run(move || ticket.wait()),
+        (_, point) if !point.is_reached(driver) => lane.submit(Op::After(point)).map(drop),
+        _ => Ok(()),
+    }
+}
+
+pub fn export(driver: &Driver, out: Ptr<Opaque>, handle: u64) -> Outcome {
+    let shared = locked(&driver.event(handle)?.shared);
+    out.set(
+        shared
+            .as_ref()
+            .filter(|event| event.is_own())
+            .ok_or(INVALID_HANDLE)?
+            .to_opaque(),
+    )
+}
+
+pub fn open(driver: &'static Driver, out: Ptr<u64>, handle: Opaque) -> Outcome {
+    let (context, event) = (driver.current()?, driver.store.hold_opaque(handle)?);
+    require(
+        event.description().kind == kind::EVENT && !out.is_null(),
+        INVALID_VALUE,
+    )?;
+    require(!event.is_own(), INVALID_CONTEXT)?;
+    require(!event.is_withdrawn(), INVALID_HANDLE)?;
+    out.set(driver.add_event(context, Some(event))?)
+}

@@ -1,0 +1,286 @@
+//! Streams: creating and finding them, and their order against the legacy stream.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use super::queue::{Op, Point, Queue};
+use crate::abi::{
+    INVALID_CONTEXT, INVALID_HANDLE, INVALID_VALUE, NOT_READY, Outcome, Ptr, require,
+};
+use crate::controls::state::flag;
+use crate::driver::Driver;
+use crate::driver::context::{Context, Owner};
+use crate::driver::slab::Slab;
+use crate::sys::{self, locked};
+
+pub const LEGACY: u64 = 1;
+pub const PER_THREAD: u64 = 2;
+const NON_BLOCKING: u32 = 1;
+
+#[derive(Default)]
+pub struct Stream {
+    pub queue: Queue,
+    pub owner: Owner,
+    /// The stream whose capture this one is part of, or zero.
+    pub capture: AtomicU64,
+    handle: AtomicU64,
+    is_blocking: AtomicBool,
+    /// Made by the caller and not yet destroyed, so counted as a resource.
+    is_counted: AtomicBool,
+}
+
+pub struct Streams {
+    pub slab: Slab<Stream>,
+    /// The legacy and per-thread streams, by context id and then thread, or zero.
+    defaults: Mutex<HashMap<(u64, u64), u64>>,
+}
+
+/// A stream that is ready to be given work.
+#[derive(Clone, Copy)]
+pub struct Lane {
+    pub driver: &'static Driver,
+    pub stream: &'static Stream,
+    pub context: &'static Context,
+}
+
+impl Streams {
+    pub fn new() -> Self {
+        Self {
+            slab: Slab::new(0x20),
+            defaults: Mutex::default(),
+        }
+    }
+
+    fn add(&self, context: &Context, is_blocking: bool, is_counted: bool) -> Outcome<u64> {
+        self.slab.insert(|handle, stream| {
+            stream.owner.set(context);
+            stream.capture.store(0, Relaxed);
+            stream.handle.store(handle, Relaxed);
+            stream.is_blocking.store(is_blocking, Relaxed);
+            stream.is_counted.store(is_counted, Relaxed);
+        })
+    }
+
+    fn default_stream(&self, context: &Context, thread: u64) -> Outcome<u64> {
+        let (mut defaults, key) = (locked(&self.defaults), (context.id(), thread));
+        let handle = defaults
+            .get(&key)
+            .map_or_else(|| self.add(context, true, false), |&handle| Ok(handle))?;
+        defaults.insert(key, handle);
+        if thread == 0 {
+            context.legacy_stream.store(handle, Release);
+        }
+        Ok(handle)
+    }
+}
+
+impl Stream {
+    pub fn handle(&self) -> u64 {
+        self.handle.load(Relaxed)
+    }
+
+    pub fn is_blocking(&self) -> bool {
+        self.is_blocking.load(Relaxed)
+    }
+
+    fn end(&self) -> Point {
+        self.queue.end(self.handle())
+    }
+}
+
+impl Driver {
+    /// Finds a stream, whatever its capture's state.
+    #[inline]
+    pub(super) fn find_lane(&'static self, handle: u64) -> Outcome<Lane> {
+        let handle = if handle <= PER_THREAD {
+            self.default_stream(handle)?
+        } else {
+            handle
+        };
+        let stream = self
+            .streams
+            .slab
+            .get(handle)
+            .ok_or_else(|| bad_stream(self, handle))?;
+        Ok(Lane {
+            driver: self,
+            stream,
+            context: stream.owner.get(self)?,
+        })
+    }
+
+    fn default_stream(&self, handle: u64) -> Outcome<u64> {
+        let context = self.current()?;
+        match context.legacy_stream.load(Acquire) {
+            _ if handle == PER_THREAD => self.streams.default_stream(context, sys::thread_id()),
+            0 => self.streams.default_stream(context, 0),
+            legacy => Ok(legacy),
+        }
+    }
+
+    #[inline]
+    pub(in crate::driver) fn lane(&'static self, handle: u64) -> Outcome<Lane> {
+        let lane = self.find_lane(handle)?;
+        self.captures.check_stream(lane)?;
+        Ok(lane)
+    }
+
+    fn streams_of<'a>(&'a self, context: &'a Context) -> impl Iterator<Item = &'a Stream> {
+        self.streams
+            .slab
+            .all()
+            .filter(|stream| stream.owner.is(context))
+    }
+
+    /// Waits for all the work of a context.
+    pub(in crate::driver) fn drain(&self, context: &Context) -> Outcome {
+        let ends: Vec<Point> = self.streams_of(context).map(Stream::end).collect();
+        ends.into_iter().try_for_each(|end| end.wait(self))
+    }
+
+    /// The caller's streams keep their handles, so that using one reports the reset.
+    pub(in crate::driver) fn drop_streams(&self, context: &Context) {
+        let counted = self
+            .streams_of(context)
+            .filter(|stream| stream.is_counted.swap(false, Relaxed))
+            .count();
+        self.resources().streams.sub(counted as u64);
+        context.legacy_stream.store(0, Release);
+        for (_, handle) in
+            locked(&self.streams.defaults).extract_if(|&(id, _), _| id == context.id())
+        {
+            self.streams
+                .slab
+                .retire(handle)
+                .inspect(|stream| stream.queue.close(self, handle));
+        }
+    }
+}
+
+fn bad_stream(driver: &Driver, handle: u64) -> i32 {
+    driver.misuse(
+        INVALID_HANDLE,
+        format_args!("used {handle:#x}, which is no stream, or was destroyed already"),
+    )
+}
+
+impl Lane {
+    #[inline]
+    pub fn is_blocking(self) -> bool {
+        self.stream.is_blocking()
+    }
+
+    pub fn is_legacy(self) -> bool {
+        self.stream.handle() == self.context.legacy_stream.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn is_capturing(self) -> bool {
+        self.stream.capture.load(Relaxed) != 0
+    }
+
+    /// Whether new work could be done by the caller without overtaking anything.
+    #[inline]
+    pub fn is_idle(self) -> bool {
+        self.stream.queue.is_empty()
+            && !self.driver.controls.has(flag::PAUSED)
+            && (!self.may_have_to_wait() || self.implicit_waits().is_empty())
+    }
+
+    #[inline]
+    fn may_have_to_wait(self) -> bool {
+        self.is_blocking() && self.context.blocking_work.load(Acquire) != 0
+    }
+
+    /// The legacy stream waits for every blocking stream, and each of those for it.
+    fn implicit_waits(self) -> Vec<Point> {
+        let busy = |stream: &&Stream| {
+            stream.is_blocking()
+                && !stream.queue.is_empty()
+                && stream.handle() != self.stream.handle()
+        };
+        match self.may_have_to_wait() {
+            false => Vec::new(),
+            true if self.is_legacy() => self
+                .driver
+                .streams_of(self.context)
+                .filter(busy)
+                .map(Stream::end)
+                .collect(),
+            true => self
+                .driver
+                .streams
+                .slab
+                .get(self.context.legacy_stream.load(Acquire))
+                .filter(busy)
+                .map(Stream::end)
+                .into_iter()
+                .collect(),
+        }
+    }
+
+    /// Queues work and returns the place after it. A capture keeps nothing, as no graph can run.
+    pub fn submit(self, op: Op) -> Outcome<Point> {
+        if self.is_capturing() {
+            return Ok(Point::default());
+        }
+        for point in self.implicit_waits() {
+            self.stream.queue.push(self, Op::After(point))?;
+        }
+        self.stream.queue.push(self, op)
+    }
+
+    /// Waits for everything that new work would wait for.
+    pub fn drain(self) -> Outcome {
+        self.driver.captures.refuse(self, "waited for")?;
+        self.implicit_waits()
+            .into_iter()
+            .try_for_each(|point| point.wait(self.driver))?;
+        self.stream.end().wait(self.driver)
+    }
+}
+
+pub fn create(driver: &Driver, out: Ptr<u64>, flags: u32) -> Outcome {
+    let context = driver.current()?;
+    require(flags <= NON_BLOCKING && !out.is_null(), INVALID_VALUE)?;
+    let handle = driver.streams.add(context, flags != NON_BLOCKING, true)?;
+    driver.resources().streams.add(1);
+    out.set(handle)
+}
+
+pub fn create_with_priority(driver: &Driver, out: Ptr<u64>, flags: u32, _priority: i32) -> Outcome {
+    create(driver, out, flags)
+}
+
+pub fn destroy(driver: &Driver, handle: u64) -> Outcome {
+    let stream = driver
+        .streams
+        .slab
+        .retire(handle)
+        .ok_or_else(|| bad_stream(driver, handle))?;
+    let survived_reset = stream.is_counted.swap(false, Relaxed);
+    driver.resources().streams.sub(survived_reset.into());
+    driver.captures.remove(driver, handle);
+    stream.queue.close(driver, handle);
+    require(survived_reset, INVALID_CONTEXT)
+}
+
+pub fn synchronize(driver: &'static Driver, handle: u64) -> Outcome {
+    driver.lane(handle)?.drain()
+}
+
+pub fn query(driver: &'static Driver, handle: u64) -> Outcome {
+    let lane = driver.lane(handle)?;
+    driver.captures.refuse(lane, "queried")?;
+    require(
+        lane.stream.queue.is_empty() && (!lane.is_legacy() || !lane.may_have_to_wait()),
+        NOT_READY,
+    )?;
+    driver.health()
+}
+
+pub fn context(driver: &'static Driver, handle: u64, out: Ptr<u64>) -> Outcome {
+    out.set(driver.find_lane(handle)?.context.handle())
+}
