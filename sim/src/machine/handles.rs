@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::layout::Reference;
-use super::shared::FD_BYTES;
+use super::shared::{Census, FD_BYTES};
 use super::store::{Hold, Store};
 use crate::abi::{
     INVALID_HANDLE, INVALID_VALUE, OPERATING_SYSTEM, Opaque, Outcome, UNKNOWN, require,
@@ -52,6 +52,11 @@ impl Store {
     pub fn hold_opaque(&'static self, handle: Opaque) -> Outcome<Hold> {
         let reference = Reference(u64::from_le_bytes(handle.0[0]));
         require(self.encode(reference) == handle, INVALID_VALUE)?;
+        // A record that nobody keeps is gone, even if its slot has yet to reclaim it.
+        require(
+            self.shared.is_pinned(reference, &mut Census::default()),
+            INVALID_HANDLE,
+        )?;
         let hold = self.hold(reference).ok_or(INVALID_HANDLE)?;
         require(
             self.shared.process_is_alive(hold.description().creator),

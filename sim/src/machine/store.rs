@@ -128,8 +128,11 @@ impl Store {
             &self.shared.record(reference).holders[self.slot / 64],
             1 << (self.slot % 64),
         );
-        if (word.load(SeqCst) & bit != 0) != held {
-            word.fetch_xor(bit, SeqCst);
+        if held {
+            word.fetch_or(bit, SeqCst);
+        } else if word.load(SeqCst) & bit != 0 {
+            // Reading first keeps a scan of every record from dirtying every page.
+            word.fetch_and(!bit, SeqCst);
         }
     }
 

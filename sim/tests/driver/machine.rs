@@ -1,0 +1,169 @@
+//! Processes that fork, stop, die and hide from each other on one machine.
+
+use std::os::unix::process::ExitStatusExt;
+
+use cuda_ipc_cache_sim::Machine;
+
+use crate::cuda::*;
+use crate::story::{Process, Wire, eventually, expect, machine, pair, role, solo};
+
+#[test]
+fn the_cpu_cannot_read_a_device_pointer() {
+    role("reader", |_| {
+        enter(0);
+        // SAFETY: none; the fault is what this process is for.
+        unsafe { (filled(1, 1) as *const u8).read_volatile() };
+    });
+    assert_eq!(
+        Process::start(&machine(""), "reader").0.status().signal(),
+        Some(libc::SIGSEGV)
+    );
+}
+
+#[test]
+fn a_full_gpu_gives_out_of_memory_until_the_last_importer_lets_go() {
+    let exporter = |wire: Wire| {
+        enter(0);
+        let address = filled(6 * MIB, 1);
+        wire.send(export(address));
+        wire.meet();
+        ok!(cuMemFree_v2(address));
+        assert_eq!(
+            [4 * MIB, u64::MAX].map(|size| code!(cuMemAlloc_v2(&mut 0u64, size))),
+            [2, 2]
+        );
+        wire.meet();
+        eventually(|| code!(cuMemAlloc_v2(&mut 0u64, 8 * MIB)) == 0);
+    };
+    pair("memory=8388608", exporter, |wire| {
+        enter(0);
+        open(wire.receive());
+        wire.meet();
+        wire.meet();
+    });
+}
+
+#[test]
+fn a_forked_child_gets_3_and_does_not_hide_its_parents_death() {
+    role("parent", |wire| {
+        enter(0);
+        filled(MIB, 1);
+        // SAFETY: no other thread of this process holds a lock.
+        if unsafe { libc::fork() } == 0 {
+            assert_eq!(code!(cuInit(0)), 3);
+            wire.meet();
+            wire.outlive();
+        }
+    });
+    let machine = machine("");
+    let (parent, wire) = Process::start(&machine, "parent");
+    wire.meet();
+    parent.finish();
+    assert_eq!(machine.memory_in_use(), 0);
+    expect(&machine, &["a forked child called cuInit"]);
+}
+
+#[test]
+fn allocations_take_no_mappings_of_their_own() {
+    solo("", || {
+        enter(0);
+        let mappings = || {
+            std::fs::read_to_string("/proc/self/maps")
+                .unwrap()
+                .lines()
+                .count()
+        };
+        let before = mappings();
+        let addresses: Vec<u64> = (0..20_000).map(|_| get!(cuMemAlloc_v2(2 * MIB))).collect();
+        assert!(mappings() < before + 20);
+        addresses
+            .iter()
+            .for_each(|&address| ok!(cuMemFree_v2(address)));
+        assert_eq!(get!(cuMemAlloc_v2(30_000 * MIB)), addresses[0]);
+    });
+}
+
+/// Later processes take over the dead ones' slots while one survivor keeps their memory open.
+#[test]
+fn processes_stopped_and_killed_in_mid_call_harm_nobody() {
+    const VICTIMS: u8 = 60;
+    role("victim", |wire| {
+        enter(0);
+        let byte = wire.receive().0[0];
+        wire.send(export(filled(4096, byte.into())));
+        for size in (1..).map(|step| step % 7 * MIB + 1) {
+            let address = get!(cuMemAlloc_v2(size));
+            ok!(cuMemsetD8_v2(address, 255, 1));
+            export(address);
+            ok!(cuMemFree_v2(address));
+        }
+    });
+    role("survivor", |wire| {
+        enter(0);
+        let addresses = [(); VICTIMS as usize].map(|()| {
+            let address = open(wire.receive());
+            ok!(cuMemFree_v2(filled(MIB, 255)));
+            wire.meet();
+            address
+        });
+        eventually(|| Machine::current().memory_in_use() == u64::from(VICTIMS) * 2 * MIB);
+        assert!(addresses.map(byte_at).into_iter().eq(0..VICTIMS));
+    });
+    let machine = machine("");
+    let (survivor, to_survivor) = Process::start(&machine, "survivor");
+    for byte in 0..VICTIMS {
+        let (victim, to_victim) = Process::start(&machine, "victim");
+        to_victim.send(Handle([byte; 64]));
+        let handle = to_victim.receive();
+        victim.signal(libc::SIGSTOP);
+        to_survivor.send(handle);
+        to_survivor.meet();
+    }
+    survivor.finish();
+    assert_eq!(machine.memory_in_use(), 0);
+    expect(&machine, &[]);
+}
+
+/// Carries on as process 1 of new pid and network namespaces, and as another user.
+fn enter_container(user: u32) {
+    // SAFETY: no other thread of this process holds a lock, and the first process only waits.
+    unsafe {
+        assert_eq!(libc::unshare(libc::CLONE_NEWPID | libc::CLONE_NEWNET), 0);
+        let (child, mut status) = (libc::fork(), 0);
+        if child != 0 {
+            libc::waitpid(child, &raw mut status, 0);
+            libc::_exit(libc::WEXITSTATUS(status));
+        }
+        assert_eq!((libc::setuid(user), libc::getpid()), (0, 1));
+    }
+}
+
+#[test]
+fn containers_share_memory_but_equal_pids_can_be_refused() {
+    let allowed = std::process::Command::new("unshare")
+        .args(["--pid", "--net", "--setuid=60001", "true"])
+        .output();
+    if !allowed.is_ok_and(|output| output.status.success()) {
+        return eprintln!("skipped: this user may not create namespaces");
+    }
+    let exporter = |wire: Wire| {
+        enter_container(60001);
+        enter(0);
+        let handle = get!(cuMemCreate(2 * MIB, &properties(FD), 0));
+        let fd = owned(get!(cuMemExportToShareableHandle(handle, FD, 0)));
+        ok!(cuMemsetD8_v2(map(handle, 2 * MIB), 8, 1));
+        wire.send_fd(fd);
+        wire.send(export(filled(1, 1)));
+        wire.meet();
+    };
+    pair("equal_pids_refused", exporter, |wire| {
+        enter_container(60002);
+        enter(0);
+        assert_eq!(byte_at(map(import_fd(wire.receive_fd()), 2 * MIB)), 8);
+        assert_eq!(
+            code!(cuIpcOpenMemHandle_v2(&mut 0u64, wire.receive(), 1)),
+            201
+        );
+        wire.meet();
+    });
+}

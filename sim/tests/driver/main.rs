@@ -1,0 +1,12 @@
+//! The simulator's behaviour, seen through its C functions from real processes.
+
+#[macro_use]
+mod cuda;
+mod controls;
+mod legacy;
+mod loaded;
+mod machine;
+mod pools;
+mod story;
+mod streams;
+mod vmm;

@@ -1,0 +1,110 @@
+//! Pools and pool pointers.
+
+use std::os::fd::AsRawFd;
+
+use cuda_ipc_cache_sim::Controls;
+
+use crate::cuda::*;
+use crate::story::{Wire, expect, pair, solo};
+
+fn share_pool(wire: &Wire) -> u64 {
+    enter(0);
+    let pool = get!(cuMemPoolCreate(&properties(FD)));
+    wire.send_fd(owned(get!(cuMemPoolExportToShareableHandle(pool, FD, 0))));
+    pool
+}
+
+fn share_pointer(wire: &Wire, pool: u64, byte: i32) -> u64 {
+    let (address, mut handle) = (
+        get!(cuMemAllocFromPoolAsync(4 * MIB, pool, 0)),
+        Handle::ZERO,
+    );
+    ok!(cuMemsetD8_v2(address, byte, 1));
+    ok!(cuMemPoolExportPointer(&mut handle, address));
+    wire.send(handle);
+    address
+}
+
+#[test]
+fn pool_imports_are_counted_and_pointer_imports_are_not() {
+    let exporter = |wire: Wire| {
+        share_pointer(&wire, share_pool(&wire), 4);
+        wire.outlive();
+    };
+    let machine = pair("", exporter, |wire| {
+        enter(1);
+        let (fd, pointer) = (wire.receive_fd(), wire.receive());
+        let [pool, again] =
+            [(); 2].map(|()| get!(cuMemPoolImportFromShareableHandle(fd.as_raw_fd(), FD, 0)));
+        assert_eq!(
+            (pool, Controls::current().resources().imported_pools),
+            (again, 2)
+        );
+        assert_eq!(code!(cuMemAllocFromPoolAsync(&mut 0u64, 1, pool, 0)), 1);
+        assert_eq!(
+            code!(cuMemPoolImportPointer(
+                &mut 0u64,
+                get!(cuMemPoolCreate(&properties(FD))),
+                &pointer
+            )),
+            1
+        );
+        let [address, again] = [(); 2].map(|()| get!(cuMemPoolImportPointer(pool, &pointer)));
+        assert_eq!((again, attribute(17, address)), (address, pool));
+        assert_eq!(code!(cuMemcpyDtoH_v2(&mut 0u8, address, 1)), 1);
+        ok!(cuMemPoolSetAccess(pool, &read_write(1), 1));
+        assert_eq!([(); 2].map(|()| code!(cuMemPoolDestroy(pool))), [0, 0]);
+        assert_eq!(byte_at(address), 4);
+        assert_eq!([(); 2].map(|()| code!(cuMemFree_v2(address))), [0, 1]);
+    });
+    expect(&machine, &["no such access", "freed already"]);
+    let left = machine.process("importer").resources();
+    assert_eq!((left.imported_pools, left.imported_pool_pointers), (0, 0));
+}
+
+#[test]
+fn a_pointer_that_its_exporter_freed_first_aliases_the_next_allocation() {
+    let exporter = |wire: Wire| {
+        let pool = share_pool(&wire);
+        let address = share_pointer(&wire, pool, 1);
+        wire.meet();
+        ok!(cuMemFreeAsync(address, 0));
+        share_pointer(&wire, pool, 2);
+        wire.outlive();
+    };
+    let machine = pair("", exporter, |wire| {
+        enter(0);
+        let pool = get!(cuMemPoolImportFromShareableHandle(
+            wire.receive_fd().as_raw_fd(),
+            FD,
+            0
+        ));
+        let address = get!(cuMemPoolImportPointer(pool, &wire.receive()));
+        wire.meet();
+        wire.receive();
+        assert_eq!(byte_at(address), 2);
+    });
+    assert_eq!(machine.early_frees().len(), 1);
+}
+
+#[test]
+fn the_default_pool_cannot_be_shared_and_frees_in_stream_order() {
+    let machine = solo("", || {
+        enter(0);
+        let (pool, stream) = (get!(cuDeviceGetDefaultMemPool(0)), get!(cuStreamCreate(1)));
+        assert_eq!(
+            code!(cuMemPoolExportToShareableHandle(&mut 0u64, pool, FD, 0)),
+            1
+        );
+        assert_eq!(code!(cuMemPoolDestroy(pool)), 1);
+        let (address, controls) = (get!(cuMemAllocAsync(100, stream)), Controls::current());
+        controls.pause_streams();
+        ok!(cuMemsetD8Async(address, 1, 100, stream));
+        ok!(cuMemFreeAsync(address, stream));
+        assert_eq!(controls.resources().allocations, 1);
+        controls.resume_streams();
+        ok!(cuStreamSynchronize(stream));
+        assert_eq!(controls.resources().allocations, 0);
+    });
+    expect(&machine, &[]);
+}

@@ -1,0 +1,193 @@
+//! Runs each role of a test in a process of its own, by starting the same test again.
+
+use std::io::{IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use cuda_ipc_cache_sim::Machine;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+
+use crate::cuda::Handle;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "the condition never held");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// One end of a socket between two roles.
+pub struct Wire(UnixStream);
+
+impl Wire {
+    pub fn pair() -> (Self, Self) {
+        let (a, b) = UnixStream::pair().unwrap();
+        [&a, &b]
+            .iter()
+            .for_each(|end| end.set_read_timeout(Some(PATIENCE)).unwrap());
+        (Self(a), Self(b))
+    }
+
+    pub fn send(&self, handle: Handle) {
+        (&self.0).write_all(&handle.0).unwrap();
+    }
+
+    pub fn receive(&self) -> Handle {
+        let mut handle = Handle::ZERO;
+        (&self.0).read_exact(&mut handle.0).unwrap();
+        handle
+    }
+
+    /// Returns once the other side has got to its own `meet`.
+    pub fn meet(&self) {
+        self.send(Handle::ZERO);
+        self.receive();
+    }
+
+    /// Returns once the other side has ended.
+    pub fn outlive(&self) {
+        assert_eq!((&self.0).read(&mut [0]).unwrap(), 0);
+    }
+
+    pub fn send_fd(&self, fd: OwnedFd) {
+        let (mut space, fds) = ([MaybeUninit::uninit(); 64], [fd.as_fd()]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        assert!(control.push(SendAncillaryMessage::ScmRights(&fds)));
+        rustix::net::sendmsg(
+            &self.0,
+            &[IoSlice::new(&[0])],
+            &mut control,
+            SendFlags::empty(),
+        )
+        .unwrap();
+    }
+
+    pub fn receive_fd(&self) -> OwnedFd {
+        let mut space = [MaybeUninit::uninit(); 64];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        rustix::net::recvmsg(
+            &self.0,
+            &mut [IoSliceMut::new(&mut [0])],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
+        .unwrap();
+        let Some(RecvAncillaryMessage::ScmRights(mut fds)) = control.drain().next() else {
+            panic!("no fd came")
+        };
+        fds.next().unwrap()
+    }
+}
+
+/// In the process started for the role `name`, plays it and exits. Elsewhere, does nothing.
+pub fn role(name: &str, play: impl FnOnce(Wire)) {
+    if std::env::var("STORY_ROLE").is_ok_and(|role| role == name) {
+        play(Wire(
+            std::io::stdin()
+                .as_fd()
+                .try_clone_to_owned()
+                .unwrap()
+                .into(),
+        ));
+        std::process::exit(FINISHED);
+    }
+}
+
+/// Not zero, which is also the status of a test binary that ran no test.
+const FINISHED: i32 = 42;
+
+/// Killed when dropped.
+pub struct Process(Child);
+
+impl Process {
+    pub fn command(machine: &Machine, role: &str, wire: Wire) -> Command {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args([
+            "--exact",
+            std::thread::current().name().unwrap(),
+            "--nocapture",
+        ]);
+        command
+            .env("STORY_ROLE", role)
+            .env_remove("CUDA_VISIBLE_DEVICES")
+            .stdin(OwnedFd::from(wire.0))
+            .stdout(Stdio::null());
+        machine.attach(&mut command, role);
+        command
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(command.spawn().unwrap())
+    }
+
+    pub fn start(machine: &Machine, role: &str) -> (Self, Wire) {
+        let (ours, theirs) = Wire::pair();
+        (Self::spawn(&mut Self::command(machine, role, theirs)), ours)
+    }
+
+    pub fn signal(&self, signal: i32) {
+        // SAFETY: the child has not been waited for, so the pid is still its own.
+        assert_eq!(unsafe { libc::kill(self.0.id() as i32, signal) }, 0);
+    }
+
+    pub fn status(&mut self) -> ExitStatus {
+        eventually(|| self.0.try_wait().unwrap().is_some());
+        self.0.wait().unwrap()
+    }
+
+    pub fn finish(mut self) {
+        assert_eq!(self.status().code(), Some(FINISHED));
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+pub fn machine(config: &str) -> Machine {
+    Machine::new(&config.parse().unwrap()).unwrap()
+}
+
+/// Runs one process, called `solo`.
+pub fn solo(config: &str, play: impl FnOnce()) -> Machine {
+    role("solo", |_| play());
+    let machine = machine(config);
+    Process::start(&machine, "solo").0.finish();
+    machine
+}
+
+/// Runs the processes `exporter` and `importer`, with a wire between them.
+pub fn pair(config: &str, exporter: impl FnOnce(Wire), importer: impl FnOnce(Wire)) -> Machine {
+    role("exporter", exporter);
+    role("importer", importer);
+    let machine = machine(config);
+    let (exporter, wire) = Process::start(&machine, "exporter");
+    let importer = Process::spawn(&mut Process::command(&machine, "importer", wire));
+    importer.finish();
+    exporter.finish();
+    machine
+}
+
+/// Asserts that the violations are exactly these, each given by a part of its text.
+#[track_caller]
+pub fn expect(machine: &Machine, parts: &[&str]) {
+    let violations = machine.violations();
+    let matches = violations.len() == parts.len()
+        && violations
+            .iter()
+            .zip(parts)
+            .all(|(line, part)| line.contains(part));
+    assert!(matches, "expected {parts:?}, got {violations:#?}");
+}

@@ -1,0 +1,172 @@
+//! VMM handles, by fd and by fabric.
+
+use cuda_ipc_cache_sim::{Controls, Machine};
+
+use crate::cuda::*;
+use crate::story::{Wire, eventually, expect, pair, solo};
+
+const CHUNK: u64 = 2 * MIB;
+
+fn create(handle_types: u32) -> u64 {
+    get!(cuMemCreate(CHUNK, &properties(handle_types), 0))
+}
+
+fn open_fds() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+#[test]
+fn thousands_of_chunks_cross_by_fd_and_leave_no_fd_behind() {
+    const CHUNKS: u64 = 4096;
+    let exporter = |wire: Wire| {
+        enter(0);
+        let fds = open_fds();
+        for index in 0..CHUNKS {
+            let handle = create(FD);
+            wire.send_fd(owned(get!(cuMemExportToShareableHandle(handle, FD, 0))));
+            ok!(cuMemsetD8_v2(
+                map(handle, CHUNK) + CHUNK - 1,
+                index % 251,
+                1
+            ));
+            wire.meet();
+        }
+        assert_eq!(open_fds(), fds);
+    };
+    let machine = pair("", exporter, |wire| {
+        enter(0);
+        let (fds, size) = (open_fds(), CHUNKS * CHUNK);
+        let base = get!(cuMemAddressReserve(size, 0, 0, 0));
+        for index in 0..CHUNKS {
+            let handle = import_fd(wire.receive_fd());
+            ok!(cuMemMap(base + index * CHUNK, CHUNK, 0, handle, 0));
+            ok!(cuMemRelease(handle));
+            wire.meet();
+        }
+        ok!(cuMemSetAccess(base, size, &read_write(0), 1));
+        assert_eq!(get!(cuMemcpyDtoH_v2(base + 1000 * CHUNK - 1, 2)), 999 % 251);
+        assert_eq!(
+            [11, 12, 18].map(|which| attribute(which, base + 5 * CHUNK)),
+            [base, size, CHUNK]
+        );
+        assert_eq!(
+            get!(cuMemGetAddressRange_v2(0, base + 5 * CHUNK + 1)),
+            base + 5 * CHUNK
+        );
+        ok!(cuMemUnmap(base, size));
+        ok!(cuMemAddressFree(base, size));
+        assert_eq!(open_fds(), fds);
+    });
+    expect(&machine, &[]);
+    let left = machine.process("importer").resources();
+    assert_eq!(
+        [
+            left.vmm_mappings,
+            left.vmm_handles,
+            left.reservations,
+            left.reserved_bytes
+        ],
+        [0; 4]
+    );
+    assert_eq!(machine.process("exporter").resources().vmm_mappings, CHUNKS);
+}
+
+#[test]
+fn an_open_fd_pins_memory_and_a_fabric_handle_does_not() {
+    solo("", || {
+        enter(0);
+        let (handle, mut fabric) = (create(FD | FABRIC), Handle::ZERO);
+        let fd = owned(get!(cuMemExportToShareableHandle(handle, FD, 0)));
+        ok!(cuMemExportToShareableHandle(&mut fabric, handle, FABRIC, 0));
+        let address = map(handle, CHUNK);
+        ok!(cuMemsetD8_v2(address, 5, 1));
+        ok!(cuMemUnmap(address, CHUNK));
+        ok!(cuMemFree_v2(filled(CHUNK, 6)));
+        assert_eq!(Machine::current().memory_in_use(), CHUNK);
+        let address = map(import_fd(fd), CHUNK);
+        assert_eq!(byte_at(address), 5);
+        ok!(cuMemUnmap(address, CHUNK));
+        assert_eq!(Machine::current().memory_in_use(), 0);
+        assert_eq!(
+            code!(cuMemImportFromShareableHandle(&mut 0u64, &fabric, FABRIC)),
+            400
+        );
+        assert_eq!(code!(cuMemImportFromShareableHandle(&mut 0u64, 0, FD)), 999);
+    });
+}
+
+#[test]
+fn misuse_gets_the_drivers_codes() {
+    let machine = solo("non_peers=0-1", || {
+        enter(0);
+        let (handle, base) = (
+            get!(cuMemCreate(2 * CHUNK, &properties(0), 0)),
+            get!(cuMemAddressReserve(3 * CHUNK, 0, 0, 0)),
+        );
+        assert_eq!(code!(cuMemCreate(&mut 0u64, MIB, &properties(0), 0)), 1);
+        assert_eq!(
+            code!(cuMemExportToShareableHandle(&mut 0u64, handle, FD, 0)),
+            1
+        );
+        assert_eq!(code!(cuMemMap(base, CHUNK, CHUNK, handle, 0)), 801);
+        ok!(cuMemMap(base, 2 * CHUNK, 0, handle, 0));
+        assert_eq!(code!(cuMemMap(base + CHUNK, 2 * CHUNK, 0, handle, 0)), 1);
+        assert_eq!(code!(cuMemSetAccess(base, 3 * CHUNK, &read_write(0), 1)), 1);
+        assert_eq!(
+            code!(cuMemSetAccess(base, 2 * CHUNK, &read_write(1), 1)),
+            101
+        );
+        ok!(cuMemSetAccess(base, 2 * CHUNK, &[1u32, 0, 1], 1));
+        assert_eq!(byte_at(base), 0);
+        assert_eq!(code!(cuMemsetD8_v2(base, 0, 1)), 1);
+        assert_eq!(code!(cuMemUnmap(base, CHUNK)), 1);
+        assert_eq!(code!(cuMemAddressFree(base, 3 * CHUNK)), 1);
+        assert_eq!(get!(cuMemRetainAllocationHandle(base + CHUNK)), handle);
+        assert_eq!(Controls::current().resources().vmm_handles, 2);
+        assert_eq!([(); 3].map(|()| code!(cuMemRelease(handle))), [0, 0, 1]);
+    });
+    expect(
+        &machine,
+        &[
+            "no such access",
+            "not whole mappings",
+            "unmapped reservation",
+            "released already",
+        ],
+    );
+}
+
+#[test]
+fn fabric_can_be_advertised_and_yet_refused() {
+    solo("fabric=not_permitted", || {
+        enter(0);
+        assert_eq!(get!(cuDeviceGetAttribute(128, 0)), 1);
+        assert_eq!(
+            code!(cuMemCreate(&mut 0u64, CHUNK, &properties(FD | FABRIC), 0)),
+            800
+        );
+    });
+}
+
+#[test]
+fn a_fabric_mapping_can_fault_once_its_exporter_is_dead() {
+    let exporter = |wire: Wire| {
+        enter(0);
+        let (handle, mut fabric) = (create(FABRIC), Handle::ZERO);
+        ok!(cuMemExportToShareableHandle(&mut fabric, handle, FABRIC, 0));
+        ok!(cuMemsetD8_v2(map(handle, CHUNK), 3, 1));
+        wire.send(fabric);
+        wire.meet();
+    };
+    pair("fabric_faults_after_death", exporter, |wire| {
+        enter(0);
+        let address = map(
+            get!(cuMemImportFromShareableHandle(&wire.receive(), FABRIC)),
+            CHUNK,
+        );
+        assert_eq!(byte_at(address), 3);
+        wire.meet();
+        eventually(|| code!(cuMemcpyDtoH_v2(&mut 0u8, address, 1)) == 700);
+        assert_eq!(code!(cuMemUnmap(address, CHUNK)), 700);
+    });
+}
