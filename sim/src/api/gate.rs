@@ -111,6 +111,7 @@ fn stall(rule: &Rule) {
     }
 }
 
+#[inline]
 pub fn check_running(controls: &ControlState) -> Outcome {
     require(
         !EXITED.load(Relaxed) && !controls.has(flag::SHUT_DOWN),

@@ -76,6 +76,7 @@ impl Context {
         self.handle.load(Relaxed)
     }
 
+    #[inline]
     pub fn id(&self) -> u64 {
         self.id.load(Acquire)
     }
@@ -100,6 +101,7 @@ impl Owner {
         self.id.store(context.id(), Relaxed);
     }
 
+    #[inline]
     pub fn is(&self, context: &Context) -> bool {
         self.id.load(Relaxed) == context.id()
     }

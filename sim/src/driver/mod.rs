@@ -84,6 +84,7 @@ impl Driver {
     }
 
     /// Fails after teardown or a fault.
+    #[inline]
     pub fn health(&self) -> Outcome {
         gate::check_running(self.controls)?;
         match self.sticky.load(SeqCst) {
@@ -114,6 +115,7 @@ impl Driver {
         &self.controls.resources
     }
 
+    #[inline]
     fn moves_bytes(&self) -> bool {
         !self.controls.has(flag::NO_BYTES)
     }

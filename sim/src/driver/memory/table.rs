@@ -219,6 +219,26 @@ impl Table {
         Some(entry)
     }
 
+    /// How many blocks, from the first on, lie in one region of whole pages and are permitted.
+    /// It is a loop of its own so that it runs from registers.
+    #[inline(never)]
+    pub fn count_permitted(&self, addresses: &[u64], lens: &[u64], need: Access) -> usize {
+        let (base, entries) = (self.base, &*self.entries);
+        let is_permitted = |&(&address, &len): &(&u64, &u64)| {
+            let page = entries
+                .pages
+                .get((address.wrapping_sub(base) / PAGE) as usize);
+            page.and_then(|entry| entries.regions.get(entry.load(Acquire) as usize))
+                .is_some_and(|region| {
+                    // The address is far from wrapping, and so is the length after this test.
+                    len.wrapping_sub(1) < PAGES * PAGE
+                        && address + len <= region.end.load(Relaxed)
+                        && region.access().0 & need.0 == need.0
+                })
+        };
+        addresses.iter().zip(lens).take_while(is_permitted).count()
+    }
+
     /// The entries that cover a range, which is whole pages or lies in one finely divided page.
     fn entries(&self, start: u64, size: u64) -> &[AtomicU32] {
         let page = ((start - self.base) / PAGE) as usize;

@@ -119,24 +119,33 @@ fn copy(
 fn all_permitted(driver: &'static Driver, addresses: &[u64], lens: &[u64], need: Access) -> bool {
     // Finding host memory takes a lock, so the latest range is remembered.
     let mut host = 0..0;
-    addresses.iter().zip(lens).all(|(&address, &len)| {
-        len != 0
-            && match driver.table.find(address) {
-                Some(region) if region.permits(address, len, need) => true,
-                Some(region) => crosses_into_next_chunk(driver, region, address, len, need),
-                None => {
-                    if !host.contains(&address) {
-                        host = driver
-                            .facts(address)
-                            .map_or(0..0, |facts| facts.start..facts.start + facts.size);
-                    }
-                    address.saturating_add(len) <= host.end
-                }
+    let done = driver.table.count_permitted(addresses, lens, need);
+    addresses[done..]
+        .iter()
+        .zip(&lens[done..])
+        .all(|(&address, &len)| match driver.table.find(address) {
+            _ if len == 0 => false,
+            Some(region) => {
+                region.permits(address, len, need)
+                    || crosses_into_next_chunk(driver, region, address, len, need)
             }
-    })
+            None => {
+                if !host.contains(&address) {
+                    host = host_range(driver, address);
+                }
+                address.saturating_add(len) <= host.end
+            }
+        })
 }
 
-#[inline(never)]
+#[cold]
+fn host_range(driver: &Driver, address: u64) -> std::ops::Range<u64> {
+    driver
+        .facts(address)
+        .map_or(0..0, |facts| facts.start..facts.start + facts.size)
+}
+
+#[cold]
 fn crosses_into_next_chunk(
     driver: &Driver,
     region: &Region,

@@ -55,7 +55,7 @@ impl Captures {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn check_unsafe_call(&self, driver: &Driver, symbol: &str) -> Outcome {
         if !self.any.load(Relaxed) || MODE.get() == RELAXED {
             return Ok(());
@@ -67,11 +67,17 @@ impl Captures {
         self.invalidate(driver, hit, STREAM_CAPTURE_UNSUPPORTED, symbol)
     }
 
-    #[inline]
-    pub(super) fn check_stream(&self, lane: Lane) -> Outcome {
-        if !self.any.load(Relaxed) {
-            return Ok(());
+    #[inline(always)]
+    pub(super) fn check_stream(&self, lane: &Lane) -> Outcome {
+        if self.any.load(Relaxed) {
+            self.check_stream_during_capture(lane)
+        } else {
+            Ok(())
         }
+    }
+
+    #[cold]
+    fn check_stream_during_capture(&self, lane: &Lane) -> Outcome {
         if lane.is_legacy() {
             let hit = |capture: &Capture| capture.blocks == Some(lane.context.id());
             return self.invalidate(
@@ -88,7 +94,7 @@ impl Captures {
     }
 
     /// Fails a call that no capturing stream supports.
-    #[inline]
+    #[inline(always)]
     pub(super) fn refuse(&self, lane: Lane, verb: &str) -> Outcome {
         match lane.stream.capture.load(Relaxed) {
             0 => Ok(()),

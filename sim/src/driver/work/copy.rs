@@ -44,7 +44,7 @@ enum Source {
 
 impl Engine {
     /// Both the current device and the stream's need access.
-    #[inline]
+    #[inline(always)]
     pub fn new(driver: &'static Driver, stream: u64) -> Outcome<Self> {
         let (current, lane) = (driver.current()?, driver.lane(stream)?);
         let gpus = 1 << current.gpu() | 1 << lane.context.gpu();
@@ -56,7 +56,7 @@ impl Engine {
     }
 
     /// Whether valid copies are complete as soon as they are asked for.
-    #[inline]
+    #[inline(always)]
     pub fn is_instant(self) -> bool {
         !self.lane.driver.moves_bytes() && self.lane.is_idle()
     }
@@ -172,7 +172,7 @@ fn queue_checked(engine: Engine, to: u64, from: u64, len: u64, sides: u8) -> Out
     plan.submit(engine.lane)
 }
 
-#[inline]
+#[inline(always)]
 pub fn queue<const SIDES: u8>(
     driver: &'static Driver,
     to: u64,

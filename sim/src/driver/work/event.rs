@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::queue::{Op, Point};
+use super::stream::Lane;
 use crate::abi::{
     CAPTURED_EVENT, INVALID_CONTEXT, INVALID_HANDLE, INVALID_VALUE, NOT_READY, Opaque, Outcome,
     Ptr, require,
@@ -55,12 +56,18 @@ impl Ticket {
 
 impl Event {
     /// The latest record, if this is an interprocess event.
-    #[inline]
+    #[inline(always)]
     fn ticket(&self, driver: &Driver) -> Option<Ticket> {
-        let event = self
-            .is_shared
-            .load(Relaxed)
-            .then(|| locked(&self.shared).clone())??;
+        if self.is_shared.load(Relaxed) {
+            self.shared_ticket(driver)
+        } else {
+            None
+        }
+    }
+
+    #[cold]
+    fn shared_ticket(&self, driver: &Driver) -> Option<Ticket> {
+        let event = locked(&self.shared).clone()?;
         if event.is_withdrawn() {
             driver
                 .link
@@ -72,7 +79,7 @@ impl Event {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn point(&self, driver: &Driver) -> Outcome<Point> {
         match self.capture.load(Relaxed) {
             0 => Ok(Point(self.point.load(Acquire))),
@@ -92,6 +99,7 @@ impl Event {
     }
 }
 
+#[cold]
 fn bad_event(driver: &Driver, handle: u64) -> i32 {
     driver.misuse(
         INVALID_HANDLE,
@@ -100,7 +108,7 @@ fn bad_event(driver: &Driver, handle: u64) -> i32 {
 }
 
 impl Driver {
-    #[inline]
+    #[inline(always)]
     fn event(&self, handle: u64) -> Outcome<&Event> {
         let event = self
             .events
@@ -165,23 +173,24 @@ pub fn record(driver: &'static Driver, handle: u64, stream: u64) -> Outcome {
     event
         .capture
         .store(lane.stream.capture.load(Relaxed), Relaxed);
-    if let Some(mut ticket) = event.ticket(driver).filter(|_| !lane.is_capturing()) {
-        ticket.number = ticket.event.record().recorded.fetch_add(1, SeqCst) + 1;
-        if lane.is_idle() {
-            ticket.complete();
-        } else {
-            lane.run(move || ticket.complete())?;
-        }
+    if lane.is_idle() && !event.is_shared.load(Relaxed) {
+        event.point.store(0, Release);
         return Ok(());
     }
-    event.point.store(
-        if lane.is_idle() {
-            0
-        } else {
-            lane.submit(Op::Mark)?.0
-        },
-        Release,
-    );
+    record_slowly(event, &lane)
+}
+
+#[inline(never)]
+fn record_slowly(event: &Event, lane: &Lane) -> Outcome {
+    let Some(mut ticket) = event.ticket(lane.driver).filter(|_| !lane.is_capturing()) else {
+        event.point.store(lane.submit(Op::Mark)?.0, Release);
+        return Ok(());
+    };
+    ticket.number = ticket.event.record().recorded.fetch_add(1, SeqCst) + 1;
+    if !lane.is_idle() {
+        return lane.run(move || ticket.complete());
+    }
+    ticket.complete();
     Ok(())
 }
 

@@ -92,7 +92,7 @@ impl Stream {
 
 impl Driver {
     /// Finds a stream, whatever its capture's state.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find_lane(&'static self, handle: u64) -> Outcome<Lane> {
         let handle = if handle <= PER_THREAD {
             self.default_stream(handle)?
@@ -111,6 +111,7 @@ impl Driver {
         })
     }
 
+    #[inline(never)]
     fn default_stream(&self, handle: u64) -> Outcome<u64> {
         let context = self.current()?;
         match context.legacy_stream.load(Acquire) {
@@ -120,10 +121,10 @@ impl Driver {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::driver) fn lane(&'static self, handle: u64) -> Outcome<Lane> {
         let lane = self.find_lane(handle)?;
-        self.captures.check_stream(lane)?;
+        self.captures.check_stream(&lane)?;
         Ok(lane)
     }
 
@@ -159,6 +160,7 @@ impl Driver {
     }
 }
 
+#[cold]
 fn bad_stream(driver: &Driver, handle: u64) -> i32 {
     driver.misuse(
         INVALID_HANDLE,
@@ -167,7 +169,7 @@ fn bad_stream(driver: &Driver, handle: u64) -> i32 {
 }
 
 impl Lane {
-    #[inline]
+    #[inline(always)]
     pub fn is_blocking(self) -> bool {
         self.stream.is_blocking()
     }
@@ -176,26 +178,27 @@ impl Lane {
         self.stream.handle() == self.context.legacy_stream.load(Relaxed)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_capturing(self) -> bool {
         self.stream.capture.load(Relaxed) != 0
     }
 
     /// Whether new work could be done by the caller without overtaking anything.
-    #[inline]
+    #[inline(always)]
     pub fn is_idle(self) -> bool {
         self.stream.queue.is_empty()
             && !self.driver.controls.has(flag::PAUSED)
             && (!self.may_have_to_wait() || self.implicit_waits().is_empty())
     }
 
-    #[inline]
+    #[inline(always)]
     fn may_have_to_wait(self) -> bool {
         self.is_blocking() && self.context.blocking_work.load(Acquire) != 0
     }
 
     /// The legacy stream waits for every blocking stream, and each of those for it.
-    fn implicit_waits(self) -> Vec<Point> {
+    #[inline(never)]
+    fn implicit_waits(&self) -> Vec<Point> {
         let busy = |stream: &&Stream| {
             stream.is_blocking()
                 && !stream.queue.is_empty()
