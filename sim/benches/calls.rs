@@ -31,21 +31,15 @@ fn main() -> Result<(), cuda_ipc_cache_sim::Error> {
     let regions = [(); 64].map(|()| get!(cuMemAlloc_v2(16 * MIB)));
 
     let [push, pop] = [c"cuCtxPushCurrent_v2", c"cuCtxPopCurrent_v2"].map(resolve);
-    time("push and pop", 1, || {
-        call_at!(push, context) | call_at!(pop, 0)
-    });
+    time("push and pop", 1, || call_at!(push, context) | call_at!(pop, 0));
     let [record, query, copy] = [c"cuEventRecord", c"cuEventQuery", c"cuMemcpyAsync"].map(resolve);
     time("cuEventRecord", 1, || call_at!(record, event, stream));
     time("cuEventQuery", 1, || call_at!(query, event));
-    time("cuMemcpyAsync", 1, || {
-        call_at!(copy, regions[0], regions[1], 4096, stream)
-    });
+    time("cuMemcpyAsync", 1, || call_at!(copy, regions[0], regions[1], 4096, stream));
 
     let [attributes, batch] = [c"cuPointerGetAttributes", c"cuMemcpyBatchAsync_v2"].map(resolve);
     let mut values = [0u64; 4];
-    let outs = values
-        .each_mut()
-        .map(|value| std::ptr::from_mut(value).addr());
+    let outs = values.each_mut().map(|value| std::ptr::from_mut(value).addr());
     time("cuPointerGetAttributes, 4 of them", 1, || {
         call_at!(attributes, 4, &[7u32, 9, 11, 12], &outs, regions[5])
     });
@@ -57,16 +51,10 @@ fn main() -> Result<(), cuda_ipc_cache_sim::Error> {
             regions[(seed >> 58) as usize] + (seed >> 40) % 4096 * 4096
         })
     };
-    let (to, from, lens, order) = (
-        scattered(),
-        scattered(),
-        [4096u64; BLOCKS],
-        [1u32, 0, 0, 0, 0, 0],
-    );
-    time(
-        "a block of a batch scattered over 64 regions",
-        BLOCKS,
-        || call_at!(batch, &to, &from, &lens, BLOCKS, &order, &0usize, 1, stream),
-    );
+    let (to, from, lens, order) =
+        (scattered(), scattered(), [4096u64; BLOCKS], [1u32, 0, 0, 0, 0, 0]);
+    time("a block of a batch scattered over 64 regions", BLOCKS, || {
+        call_at!(batch, &to, &from, &lens, BLOCKS, &order, &0usize, 1, stream)
+    });
     Ok(())
 }

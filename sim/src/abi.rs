@@ -97,18 +97,14 @@ impl Ptr<c_char> {
     pub fn text(&self) -> Outcome<&str> {
         self.check()?;
         // SAFETY: not null, so a C string by the type's invariant.
-        unsafe { CStr::from_ptr(self.0) }
-            .to_str()
-            .or(Err(INVALID_VALUE))
+        unsafe { CStr::from_ptr(self.0) }.to_str().or(Err(INVALID_VALUE))
     }
 
     /// Writes as much of `text` as fits in `capacity` bytes with its NUL.
     pub fn set_text(self, text: &str, capacity: usize) -> Outcome {
         require(capacity > 0, INVALID_VALUE)?;
         let bytes = text.bytes().take(capacity - 1).chain([0]);
-        bytes
-            .enumerate()
-            .try_for_each(|(i, byte)| self.set_at(i, byte as c_char))
+        bytes.enumerate().try_for_each(|(i, byte)| self.set_at(i, byte as c_char))
     }
 }
 

@@ -67,10 +67,7 @@ impl Value for Vec<(usize, usize)> {
     }
 
     fn show(&self) -> String {
-        self.iter()
-            .map(|(a, b)| format!("{a}-{b}"))
-            .collect::<Vec<_>>()
-            .join("+")
+        self.iter().map(|(a, b)| format!("{a}-{b}")).collect::<Vec<_>>().join("+")
     }
 }
 
@@ -144,13 +141,10 @@ pub(crate) fn for_each_item(
     text: &str,
     mut apply: impl FnMut(&str, &str) -> Option<()>,
 ) -> Result<(), Error> {
-    text.split(',')
-        .map(str::trim)
-        .filter(|item| !item.is_empty())
-        .try_for_each(|item| {
-            let (name, value) = item.split_once('=').unwrap_or((item, "true"));
-            apply(name.trim(), value.trim()).ok_or_else(|| Error::Setting(item.into()))
-        })
+    text.split(',').map(str::trim).filter(|item| !item.is_empty()).try_for_each(|item| {
+        let (name, value) = item.split_once('=').unwrap_or((item, "true"));
+        apply(name.trim(), value.trim()).ok_or_else(|| Error::Setting(item.into()))
+    })
 }
 
 impl Config {
@@ -159,18 +153,11 @@ impl Config {
     }
 
     pub(crate) fn are_peers(&self, a: usize, b: usize) -> bool {
-        !self
-            .non_peers
-            .iter()
-            .any(|&pair| pair == (a, b) || pair == (b, a))
+        !self.non_peers.iter().any(|&pair| pair == (a, b) || pair == (b, a))
     }
 
     pub(crate) fn effective_fabric(&self) -> Fabric {
-        if self.driver_version < 12030 {
-            Fabric::Absent
-        } else {
-            self.fabric
-        }
+        if self.driver_version < 12030 { Fabric::Absent } else { self.fabric }
     }
 }
 

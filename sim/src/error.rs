@@ -29,9 +29,6 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn at(path: &std::path::Path) -> impl FnOnce(std::io::Error) -> Self {
-        move |source| Self::Machine {
-            path: path.to_owned(),
-            source,
-        }
+        move |source| Self::Machine { path: path.to_owned(), source }
     }
 }

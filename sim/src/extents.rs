@@ -18,9 +18,8 @@ impl Extents {
     pub fn take(&mut self, len: u64) -> Option<u64> {
         let fits = |start: &&u64| self.lengths[start] >= len;
         let classes = self.classes.range(len.ilog2()..);
-        let start = *classes
-            .filter_map(|(_, starts)| starts.iter().take(NEAR_FITS).find(fits))
-            .min()?;
+        let start =
+            *classes.filter_map(|(_, starts)| starts.iter().take(NEAR_FITS).find(fits)).min()?;
         let rest = self.remove(start) - len;
         self.give(start + len, rest);
         Some(start)
@@ -61,10 +60,7 @@ mod tests {
     fn lowest_hole_that_fits_is_taken_and_neighbours_merge() {
         let mut free = Extents::default();
         free.give(0, 10);
-        assert_eq!(
-            [2, 3, 5, 1].map(|len| free.take(len)),
-            [Some(0), Some(2), Some(5), None]
-        );
+        assert_eq!([2, 3, 5, 1].map(|len| free.take(len)), [Some(0), Some(2), Some(5), None]);
         free.give(5, 5);
         free.give(0, 2);
         assert_eq!(free.take(3), Some(5));

@@ -28,11 +28,7 @@ fn default_dir() -> Result<PathBuf, Error> {
     // SAFETY: the call has no preconditions.
     let user = unsafe { libc::geteuid() };
     let dir = std::env::temp_dir().join(format!("cuda-sim-user{user}-{:x}", layout::VERSION));
-    std::fs::DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(&dir)
-        .map_err(Error::at(&dir))?;
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir).map_err(Error::at(&dir))?;
     Ok(dir)
 }
 
@@ -45,19 +41,12 @@ impl Link {
             None => Controls::private(shared.clone())?,
         };
         controls.apply(&variable("CUDA_SIM_CONTROLS").unwrap_or_default())?;
-        Ok(Self {
-            shared,
-            config,
-            controls,
-        })
+        Ok(Self { shared, config, controls })
     }
 
     fn from_environment() -> Result<Self, Error> {
         let dir = variable(MACHINE_VARIABLE).map_or_else(default_dir, |dir| Ok(dir.into()))?;
-        Self::new(
-            Arc::new(Shared::open(&dir)?),
-            variable(PROCESS_VARIABLE).as_deref(),
-        )
+        Self::new(Arc::new(Shared::open(&dir)?), variable(PROCESS_VARIABLE).as_deref())
     }
 
     /// A result code cannot carry the reason for a failure, so that is printed, once.
@@ -73,22 +62,15 @@ impl Link {
     }
 
     pub fn join(shared: Arc<Shared>, name: &str) -> Result<&'static Self, Error> {
-        LINK.set(Ok(Self::new(shared, Some(name))?))
-            .or(Err(Error::AlreadyJoined))?;
+        LINK.set(Ok(Self::new(shared, Some(name))?)).or(Err(Error::AlreadyJoined))?;
         Ok(Self::expect())
     }
 
     pub fn violation(&self, what: impl Display) {
-        self.shared
-            .state
-            .violations
-            .push(&format!("{}: {what}", self.controls.name()));
+        self.shared.state.violations.push(&format!("{}: {what}", self.controls.name()));
     }
 
     pub fn early_free(&self, what: impl Display) {
-        self.shared
-            .state
-            .early_frees
-            .push(&format!("{}: {what}", self.controls.name()));
+        self.shared.state.early_frees.push(&format!("{}: {what}", self.controls.name()));
     }
 }

@@ -21,10 +21,7 @@ impl Map {
         if address == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
-        let map = Self {
-            address: address as usize,
-            len,
-        };
+        let map = Self { address: address as usize, len };
         // Terabytes of holes would make a core dump take minutes, and read-ahead would fill them.
         map.advise(0, len, libc::MADV_DONTDUMP);
         map.advise(0, len, libc::MADV_RANDOM);
@@ -32,13 +29,7 @@ impl Map {
     }
 
     pub fn shared(file: &File, len: usize) -> io::Result<Self> {
-        Self::new(
-            0,
-            len,
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_SHARED,
-            file.as_raw_fd(),
-        )
+        Self::new(0, len, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, file.as_raw_fd())
     }
 
     pub fn private(len: usize) -> io::Result<Self> {
@@ -53,13 +44,7 @@ impl Map {
 
     /// Addresses on which the CPU faults.
     pub fn inaccessible(hint: usize, len: usize) -> io::Result<Self> {
-        Self::new(
-            hint,
-            len,
-            libc::PROT_NONE,
-            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
-            -1,
-        )
+        Self::new(hint, len, libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
     }
 
     pub fn address(&self) -> u64 {
@@ -149,29 +134,19 @@ fn lock_call(file: &File, command: i32, kind: i32, byte: u64) -> io::Result<i32>
 
 /// Locks a byte, without waiting, until the last fd of this open file is closed in any process.
 pub fn lock_byte(file: &File, byte: u64, exclusive: bool) -> bool {
-    let kind = if exclusive {
-        libc::F_WRLCK
-    } else {
-        libc::F_RDLCK
-    };
+    let kind = if exclusive { libc::F_WRLCK } else { libc::F_RDLCK };
     lock_call(file, libc::F_OFD_SETLK, kind, byte).is_ok()
 }
 
 /// Whether another open file has locked the byte.
 pub fn byte_is_locked(file: &File, byte: u64) -> bool {
-    !matches!(
-        lock_call(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte),
-        Ok(libc::F_UNLCK)
-    )
+    !matches!(lock_call(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte), Ok(libc::F_UNLCK))
 }
 
 /// Sleeps until `ready` accepts the value of a word that any process may change.
 pub fn wait_until(word: &AtomicU32, ready: impl Fn(u32) -> bool) {
     // The writer may be killed between its store and its wake-up call.
-    let recheck = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 200_000_000,
-    };
+    let recheck = libc::timespec { tv_sec: 0, tv_nsec: 200_000_000 };
     loop {
         let seen = word.load(std::sync::atomic::Ordering::SeqCst);
         if ready(seen) {

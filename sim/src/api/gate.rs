@@ -29,9 +29,7 @@ pub fn with_driver(
 ) -> Code {
     let guarded = |driver: &'static Driver| {
         if class & class::BREAKS_CAPTURE != 0 {
-            driver
-                .captures
-                .check_unsafe_call(driver, SYMBOLS[symbol].name)?;
+            driver.captures.check_unsafe_call(driver, SYMBOLS[symbol].name)?;
         }
         call(driver)
     };
@@ -58,22 +56,14 @@ pub fn with_link(symbol: usize, class: u8, call: impl FnOnce(&'static Link) -> O
         return OPERATING_SYSTEM;
     };
     if FORKED.load(Relaxed) {
-        link.violation(format_args!(
-            "a forked child called {}",
-            SYMBOLS[symbol].name
-        ));
+        link.violation(format_args!("a forked child called {}", SYMBOLS[symbol].name));
         return NOT_INITIALIZED;
     }
     let controls = link.controls.state();
-    let log_result = controls
-        .has(flag::RECORD)
-        .then(|| controls.log_call(symbol));
+    let log_result = controls.has(flag::RECORD).then(|| controls.log_call(symbol));
     let _one_lock =
         (link.config.one_lock && class & class::ONE_LOCK != 0).then(|| locked(&ONE_LOCK));
-    let result = disturb(controls, symbol)
-        .and_then(|()| call(link))
-        .err()
-        .unwrap_or(0);
+    let result = disturb(controls, symbol).and_then(|()| call(link)).err().unwrap_or(0);
     if let Some(log_result) = log_result {
         log_result(result);
     }
@@ -91,12 +81,7 @@ fn disturb(controls: &ControlState, symbol: usize) -> Outcome {
     let rules = [&controls.rules[symbol], &controls.rules[ANY]];
     rules.into_iter().for_each(stall);
     check_running(controls)?;
-    rules
-        .map(|rule| controls.failure(rule))
-        .into_iter()
-        .flatten()
-        .next()
-        .map_or(Ok(()), Err)
+    rules.map(|rule| controls.failure(rule)).into_iter().flatten().next().map_or(Ok(()), Err)
 }
 
 fn stall(rule: &Rule) {
@@ -113,10 +98,7 @@ fn stall(rule: &Rule) {
 
 #[inline]
 pub fn check_running(controls: &ControlState) -> Outcome {
-    require(
-        !EXITED.load(Relaxed) && !controls.has(flag::SHUT_DOWN),
-        DEINITIALIZED,
-    )
+    require(!EXITED.load(Relaxed) && !controls.has(flag::SHUT_DOWN), DEINITIALIZED)
 }
 
 pub fn init(link: &'static Link, flags: u32) -> Outcome {

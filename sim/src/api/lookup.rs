@@ -14,18 +14,13 @@ pub fn resolve(symbol: &CStr) -> *const c_void {
 }
 
 fn find(name: &str) -> Option<&'static Symbol> {
-    let (index, symbol) = SYMBOLS
-        .iter()
-        .enumerate()
-        .find(|(_, symbol)| symbol.name == name)?;
+    let (index, symbol) = SYMBOLS.iter().enumerate().find(|(_, symbol)| symbol.name == name)?;
     // On a broken machine the symbols resolve, so that the calls can report it.
     let Ok(link) = Link::get() else {
         return Some(symbol);
     };
-    let hidden = link.controls.state().rules[index]
-        .hidden
-        .load(std::sync::atomic::Ordering::SeqCst)
-        != 0;
+    let hidden =
+        link.controls.state().rules[index].hidden.load(std::sync::atomic::Ordering::SeqCst) != 0;
     (!hidden && since(name) <= link.config.driver_version).then_some(symbol)
 }
 
@@ -55,10 +50,8 @@ pub fn proc_address(
         PER_THREAD_STREAM => &["_v2_ptsz", "_ptsz", "_v2", ""],
         _ => &["_v2", ""],
     };
-    let known: Vec<_> = suffixes
-        .iter()
-        .filter_map(|suffix| find(&format!("{name}{suffix}")))
-        .collect();
+    let known: Vec<_> =
+        suffixes.iter().filter_map(|suffix| find(&format!("{name}{suffix}"))).collect();
     let chosen = known.iter().find(|symbol| since(symbol.name) <= version);
     out.set(chosen.map_or(std::ptr::null(), |symbol| (symbol.address)()))?;
     status.set_unless_null(match chosen {

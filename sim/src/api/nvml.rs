@@ -43,10 +43,7 @@ fn gpus() -> u32 {
 }
 
 fn write_pci_info(out: Ptr<PciInfo>, bus: u32) -> i32 {
-    let mut info = PciInfo {
-        bus,
-        ..PciInfo::default()
-    };
+    let mut info = PciInfo { bus, ..PciInfo::default() };
     let text = format!("0000:{:02X}:00.0", bus as u8);
     info.legacy_text[..text.len()].copy_from_slice(text.as_bytes());
     info.text[..text.len()].copy_from_slice(text.as_bytes());
@@ -97,11 +94,7 @@ unsafe extern "C" fn nvmlDeviceGetNvLinkRemotePciInfo_v2(
     link: u32,
     out: Ptr<PciInfo>,
 ) -> i32 {
-    if link < NVLINKS {
-        write_pci_info(out, 0x80)
-    } else {
-        INVALID_ARGUMENT
-    }
+    if link < NVLINKS { write_pci_info(out, 0x80) } else { INVALID_ARGUMENT }
 }
 
 #[unsafe(no_mangle)]
@@ -116,16 +109,10 @@ unsafe extern "C" fn nvmlDeviceGetFieldValues(
     status((0..count as usize).try_for_each(|index| {
         let field = fields.slice(count as usize)?[index];
         let answer = match field.id {
-            LINK_COUNT | SWITCH_LINK_COUNT => FieldValue {
-                kind: UNSIGNED_INT,
-                result: 0,
-                value: NVLINKS.into(),
-                ..field
-            },
-            _ => FieldValue {
-                result: NOT_SUPPORTED,
-                ..field
-            },
+            LINK_COUNT | SWITCH_LINK_COUNT => {
+                FieldValue { kind: UNSIGNED_INT, result: 0, value: NVLINKS.into(), ..field }
+            }
+            _ => FieldValue { result: NOT_SUPPORTED, ..field },
         };
         fields.set_at(index, answer)
     }))

@@ -44,11 +44,7 @@ enum Place {
 }
 
 fn rule_index(symbol: &str) -> Option<usize> {
-    if symbol == "*" {
-        Some(ANY)
-    } else {
-        SYMBOLS.iter().position(|known| known.name == symbol)
-    }
+    if symbol == "*" { Some(ANY) } else { SYMBOLS.iter().position(|known| known.name == symbol) }
 }
 
 #[track_caller]
@@ -68,21 +64,13 @@ impl Controls {
     }
 
     pub(crate) fn named(shared: Arc<Shared>, name: &str) -> Result<Self, Error> {
-        Ok(Self {
-            place: Place::Named(shared.name_index(name)?),
-            shared,
-            name: name.into(),
-        })
+        Ok(Self { place: Place::Named(shared.name_index(name)?), shared, name: name.into() })
     }
 
     pub(crate) fn private(shared: Arc<Shared>) -> Result<Self, Error> {
         let state = Sparse::private().map_err(Error::at(&shared.dir))?;
         let name = format!("pid {} ({:08x})", std::process::id(), sys::random() as u32);
-        Ok(Self {
-            place: Place::Private(Arc::new(state)),
-            shared,
-            name,
-        })
+        Ok(Self { place: Place::Private(Arc::new(state)), shared, name })
     }
 
     pub(crate) fn state(&self) -> &ControlState {
@@ -124,10 +112,7 @@ impl Controls {
     pub fn calls(&self) -> Vec<Call> {
         let state = self.state();
         let next = state.log_next.load(SeqCst);
-        let first = state
-            .log_first
-            .load(SeqCst)
-            .max(next.saturating_sub(LOG_CALLS));
+        let first = state.log_first.load(SeqCst).max(next.saturating_sub(LOG_CALLS));
         let read = |number| {
             let entry = state.log[(number % LOG_CALLS) as usize].load(SeqCst);
             let symbol = SYMBOLS.get((entry as usize >> 16).checked_sub(1)?)?.name;
@@ -173,8 +158,7 @@ impl Controls {
         self.state().random_state.store(sys::mix(seed), SeqCst);
         for rule in symbols.iter().map(|symbol| self.armed(symbol)) {
             rule.random_code.store(code, SeqCst);
-            rule.random_chance
-                .store((probability * 2f64.powi(32)) as u64, SeqCst);
+            rule.random_chance.store((probability * 2f64.powi(32)) as u64, SeqCst);
         }
     }
 

@@ -48,10 +48,9 @@ impl Controls {
     pub(crate) fn read(&self, what: &str) -> Option<u64> {
         match what.strip_prefix("hung:") {
             Some(symbol) => rule_index(symbol).map(|_| self.hung_threads(symbol).into()),
-            None => self
-                .resources()
-                .get(what)
-                .or_else(|| rule_index(what).map(|_| self.count(what))),
+            None => {
+                self.resources().get(what).or_else(|| rule_index(what).map(|_| self.count(what)))
+            }
         }
     }
 }

@@ -58,10 +58,7 @@ impl Stack {
     }
 
     fn push(&self, context: &'static Context) -> Outcome {
-        self.contexts
-            .get(self.depth.get())
-            .ok_or(OUT_OF_MEMORY)?
-            .set(Some(context));
+        self.contexts.get(self.depth.get()).ok_or(OUT_OF_MEMORY)?.set(Some(context));
         self.depth.set(self.depth.get() + 1);
         Ok(())
     }
@@ -120,11 +117,8 @@ impl Owner {
 
 impl Contexts {
     pub fn new(gpus: &[usize]) -> Outcome<Self> {
-        let mut contexts = Self {
-            slab: Slab::new(0x10),
-            primaries: Vec::new(),
-            last_id: Mutex::new(0),
-        };
+        let mut contexts =
+            Self { slab: Slab::new(0x10), primaries: Vec::new(), last_id: Mutex::new(0) };
         contexts.primaries = gpus
             .iter()
             .enumerate()
@@ -155,11 +149,7 @@ impl Driver {
     }
 
     fn context_or_current(&self, handle: u64) -> Outcome<&Context> {
-        if handle == 0 {
-            self.current()
-        } else {
-            self.context(handle)?.active()
-        }
+        if handle == 0 { self.current() } else { self.context(handle)?.active() }
     }
 
     fn primary(&self, device: i32) -> Outcome<&Context> {
@@ -234,17 +224,9 @@ pub fn create(driver: &'static Driver, out: Ptr<u64>, _flags: u32, device: i32) 
 }
 
 pub fn destroy(driver: &Driver, handle: u64) -> Outcome {
-    require(
-        !driver.contexts.primaries.contains(&handle),
-        INVALID_CONTEXT,
-    )?;
+    require(!driver.contexts.primaries.contains(&handle), INVALID_CONTEXT)?;
     let context = driver.contexts.slab.retire(handle).ok_or(INVALID_CONTEXT)?;
-    STACK.with(|stack| {
-        stack
-            .top()
-            .filter(|top| top.handle() == handle)
-            .and_then(|_| stack.pop())
-    });
+    STACK.with(|stack| stack.top().filter(|top| top.handle() == handle).and_then(|_| stack.pop()));
     let _changing = locked(&driver.contexts.last_id);
     driver.deactivate(context);
     Ok(())

@@ -24,19 +24,13 @@ pub fn visible_gpus(link: &Link) -> Vec<usize> {
         None => item.trim().parse().ok().filter(|gpu| all.contains(gpu)),
     };
     let gpus: Vec<usize> = list.split(',').map_while(find).collect();
-    let repeats = gpus
-        .iter()
-        .enumerate()
-        .any(|(index, gpu)| gpus[..index].contains(gpu));
+    let repeats = gpus.iter().enumerate().any(|(index, gpu)| gpus[..index].contains(gpu));
     if repeats { Vec::new() } else { gpus }
 }
 
 impl Driver {
     pub(super) fn gpu(&self, device: i32) -> Outcome<usize> {
-        self.gpus
-            .get(device as usize)
-            .copied()
-            .ok_or(INVALID_DEVICE)
+        self.gpus.get(device as usize).copied().ok_or(INVALID_DEVICE)
     }
 
     pub(super) fn gpu_at(&self, location: Location) -> Outcome<usize> {

@@ -52,15 +52,9 @@ pub struct Driver {
 impl Driver {
     pub fn start(link: &'static Link) -> Outcome<Self> {
         let (controls, gpus) = (link.controls.state(), device::visible_gpus(link));
-        require(
-            !gpus.is_empty() && !controls.has(flag::NO_DEVICE),
-            NO_DEVICE,
-        )?;
+        require(!gpus.is_empty() && !controls.has(flag::NO_DEVICE), NO_DEVICE)?;
         let report = |error| {
-            eprintln!(
-                "CUDA simulator: cannot start on {}: {error}",
-                link.shared.dir.display()
-            );
+            eprintln!("CUDA simulator: cannot start on {}: {error}", link.shared.dir.display());
             OPERATING_SYSTEM
         };
         controls.resources.clear();

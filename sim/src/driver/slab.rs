@@ -80,28 +80,19 @@ impl<T: Default> Slab<T> {
     /// The object at an index that has been handed out, whether or not it still has a handle.
     #[inline]
     pub fn at(&self, index: usize) -> &T {
-        &self
-            .entry(index)
-            .expect("the index came from a handle")
-            .value
+        &self.entry(index).expect("the index came from a handle").value
     }
 
     /// Every object that has been handed out, with or without a handle now.
     pub fn all(&self) -> impl Iterator<Item = &T> {
         let used = locked(&self.spare).used;
-        (0..used)
-            .filter_map(|index| self.entry(index))
-            .map(|entry| &entry.value)
+        (0..used).filter_map(|index| self.entry(index)).map(|entry| &entry.value)
     }
 
     /// Invalidates a handle; the object stays out of use until [`Self::recycle`].
     pub fn retire(&self, handle: u64) -> Option<&T> {
         let entry = self.entry(index_of(handle)).filter(|_| handle != 0)?;
-        entry
-            .handle
-            .compare_exchange(handle, 0, Acquire, Relaxed)
-            .ok()
-            .map(|_| &entry.value)
+        entry.handle.compare_exchange(handle, 0, Acquire, Relaxed).ok().map(|_| &entry.value)
     }
 
     pub fn recycle(&self, handle: u64) {

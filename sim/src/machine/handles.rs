@@ -25,11 +25,7 @@ impl Hold {
     /// record, and both position and lock follow it through `SCM_RIGHTS`.
     pub fn to_fd(&self) -> Outcome<i32> {
         let byte = FD_BYTES + self.reference.index() as u64;
-        let mut file = self
-            .store
-            .shared
-            .reopen("locks")
-            .or(Err(OPERATING_SYSTEM))?;
+        let mut file = self.store.shared.reopen("locks").or(Err(OPERATING_SYSTEM))?;
         file.seek(SeekFrom::Start(byte)).or(Err(OPERATING_SYSTEM))?;
         require(sys::lock_byte(&file, byte, false), OPERATING_SYSTEM)?;
         self.record().has_had_fd.store(1, SeqCst);
@@ -53,15 +49,9 @@ impl Store {
         let reference = Reference(u64::from_le_bytes(handle.0[0]));
         require(self.encode(reference) == handle, INVALID_VALUE)?;
         // A record that nobody keeps is gone, even if its slot has yet to reclaim it.
-        require(
-            self.shared.is_pinned(reference, &mut Census::default()),
-            INVALID_HANDLE,
-        )?;
+        require(self.shared.is_pinned(reference, &mut Census::default()), INVALID_HANDLE)?;
         let hold = self.hold(reference).ok_or(INVALID_HANDLE)?;
-        require(
-            self.shared.process_is_alive(hold.description().creator),
-            INVALID_HANDLE,
-        )?;
+        require(self.shared.process_is_alive(hold.description().creator), INVALID_HANDLE)?;
         Ok(hold)
     }
 
@@ -69,18 +59,14 @@ impl Store {
         let fd = i32::try_from(fd).or(Err(INVALID_VALUE))?;
         // SAFETY: the fd is only queried and never closed; one that is not open gives errors.
         let mut file = ManuallyDrop::new(unsafe { File::from_raw_fd(fd) });
-        let inode = |file: &File| {
-            file.metadata()
-                .map(|about| (about.dev(), about.ino()))
-                .or(Err(UNKNOWN))
-        };
+        let inode =
+            |file: &File| file.metadata().map(|about| (about.dev(), about.ino())).or(Err(UNKNOWN));
         require(inode(&file)? == inode(&self.shared.probe)?, UNKNOWN)?;
         let index = file
             .stream_position()
             .ok()
             .and_then(|byte| byte.checked_sub(FD_BYTES))
             .ok_or(UNKNOWN)?;
-        self.hold(self.shared.reference(Reference(index).index()))
-            .ok_or(UNKNOWN)
+        self.hold(self.shared.reference(Reference(index).index())).ok_or(UNKNOWN)
     }
 }

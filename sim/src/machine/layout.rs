@@ -151,17 +151,11 @@ impl Journal {
 
     pub fn lines(&self) -> Vec<String> {
         let next = self.next.load(Relaxed);
-        let first = self
-            .first
-            .load(Relaxed)
-            .max(next.saturating_sub(JOURNAL_LINES));
+        let first = self.first.load(Relaxed).max(next.saturating_sub(JOURNAL_LINES));
         let read = |number: u64| {
             let line = &self.lines[(number % JOURNAL_LINES) as usize];
-            let bytes = line
-                .text
-                .iter()
-                .map(|cell| cell.load(Relaxed))
-                .take_while(|&byte| byte != 0);
+            let bytes =
+                line.text.iter().map(|cell| cell.load(Relaxed)).take_while(|&byte| byte != 0);
             (line.written.load(Acquire) == number + 1)
                 .then(|| String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned())
         };

@@ -31,20 +31,15 @@ impl Machine {
         let dir = TempDir::with_prefix("cuda-sim-").map_err(Error::at(&std::env::temp_dir()))?;
         std::fs::set_permissions(&dir, Permissions::from_mode(0o755))
             .map_err(Error::at(dir.path()))?;
-        let machine = Self {
-            shared: Arc::new(Shared::open(dir.path())?),
-            _temporary: Some(Arc::new(dir)),
-        };
+        let machine =
+            Self { shared: Arc::new(Shared::open(dir.path())?), _temporary: Some(Arc::new(dir)) };
         machine.configure(config)?;
         Ok(machine)
     }
 
     /// Opens the machine in `dir`, or makes one there with the default settings.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, Error> {
-        Ok(Self {
-            shared: Arc::new(Shared::open(dir.as_ref())?),
-            _temporary: None,
-        })
+        Ok(Self { shared: Arc::new(Shared::open(dir.as_ref())?), _temporary: None })
     }
 
     /// The machine that this process is on.
@@ -52,10 +47,7 @@ impl Machine {
     /// # Panics
     /// If the environment names a machine or setting that cannot be used.
     pub fn current() -> Self {
-        Self {
-            shared: Link::expect().shared.clone(),
-            _temporary: None,
-        }
+        Self { shared: Link::expect().shared.clone(), _temporary: None }
     }
 
     /// Replaces the settings, for processes that start afterwards.
@@ -76,9 +68,7 @@ impl Machine {
 
     /// Makes `command` start its process on this machine, under `name`.
     pub fn attach<'a>(&self, command: &'a mut Command, name: &str) -> &'a mut Command {
-        command
-            .env(link::MACHINE_VARIABLE, self.dir())
-            .env(link::PROCESS_VARIABLE, name)
+        command.env(link::MACHINE_VARIABLE, self.dir()).env(link::PROCESS_VARIABLE, name)
     }
 
     /// Puts the calling process on this machine under `name`, whatever the environment names.

@@ -37,9 +37,7 @@ fn open_sized(path: &Path, len: u64) -> io::Result<File> {
     options.read(true).write(true);
     let file = match options.clone().create_new(true).open(path) {
         // The directory's mode decides who may join.
-        Ok(file) => file
-            .set_permissions(Permissions::from_mode(0o666))
-            .map(|()| file),
+        Ok(file) => file.set_permissions(Permissions::from_mode(0o666)).map(|()| file),
         Err(error) if error.kind() == ErrorKind::AlreadyExists => options.open(path),
         Err(error) => Err(error),
     }?;
@@ -59,9 +57,7 @@ impl Shared {
         let probe = open("locks", 0)?;
         let state = open("state", size_of::<State>() as u64)?;
         let state: Sparse<State> = Sparse::shared(&state).map_err(Error::at(&dir))?;
-        let _ = state
-            .id
-            .compare_exchange(0, sys::random() | 1, SeqCst, SeqCst);
+        let _ = state.id.compare_exchange(0, sys::random() | 1, SeqCst, SeqCst);
         Ok(Self { dir, state, probe })
     }
 
@@ -70,10 +66,7 @@ impl Shared {
     }
 
     pub fn reopen(&self, name: &str) -> io::Result<File> {
-        File::options()
-            .read(true)
-            .write(true)
-            .open(self.dir.join(name))
+        File::options().read(true).write(true).open(self.dir.join(name))
     }
 
     pub fn config(&self) -> Result<Config, Error> {
@@ -95,10 +88,7 @@ impl Shared {
 
     /// Finds or makes the entry of [`State::controls`] for a process name.
     pub fn name_index(&self, name: &str) -> Result<usize, Error> {
-        let hash = name
-            .bytes()
-            .fold(0, |hash, byte| sys::mix(hash ^ u64::from(byte)))
-            | 1 << 63;
+        let hash = name.bytes().fold(0, |hash, byte| sys::mix(hash ^ u64::from(byte))) | 1 << 63;
         let take = |&index: &usize| match self.state.names[index]
             .compare_exchange(0, hash, SeqCst, SeqCst)
         {
@@ -155,26 +145,19 @@ impl Shared {
         except: Option<usize>,
         census: &mut Census,
     ) -> bool {
-        self.record(reference)
-            .holders
-            .iter()
-            .enumerate()
-            .any(|(word, bits)| {
-                let mut bits = bits.load(SeqCst);
-                while bits != 0 {
-                    let slot = word * 64 + bits.trailing_zeros() as usize;
-                    if Some(slot) != except
-                        && *census
-                            .0
-                            .entry(slot)
-                            .or_insert_with(|| self.slot_is_alive(slot))
-                    {
-                        return true;
-                    }
-                    bits &= bits - 1;
+        self.record(reference).holders.iter().enumerate().any(|(word, bits)| {
+            let mut bits = bits.load(SeqCst);
+            while bits != 0 {
+                let slot = word * 64 + bits.trailing_zeros() as usize;
+                if Some(slot) != except
+                    && *census.0.entry(slot).or_insert_with(|| self.slot_is_alive(slot))
+                {
+                    return true;
                 }
-                false
-            })
+                bits &= bits - 1;
+            }
+            false
+        })
     }
 
     pub fn is_pinned(&self, reference: Reference, census: &mut Census) -> bool {
@@ -191,10 +174,7 @@ impl Shared {
     /// Bytes on each GPU that a living process or an open fd keeps.
     pub fn memory_in_use(&self) -> [u64; MAX_GPUS] {
         let (mut bytes, mut census) = ([0; MAX_GPUS], Census::default());
-        for reference in self
-            .records(|_| true)
-            .filter(|&reference| self.is_in_use(reference))
-        {
+        for reference in self.records(|_| true).filter(|&reference| self.is_in_use(reference)) {
             let block = self.record(reference).description.load();
             if block.kind == kind::BLOCK && self.is_pinned(reference, &mut census) {
                 bytes[block.gpu as usize] += block.size;

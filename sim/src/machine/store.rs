@@ -55,14 +55,7 @@ impl Store {
         let previous = shared.state.slots[slot].process.load(SeqCst);
         let process = previous.max(slot as u64) + SLOTS as u64;
         shared.state.slots[slot].process.store(process, SeqCst);
-        let store = Self {
-            shared,
-            process,
-            slot,
-            storage,
-            locks,
-            books: Mutex::default(),
-        };
+        let store = Self { shared, process, slot, storage, locks, books: Mutex::default() };
         if previous != 0 {
             store.inherit();
         }
@@ -106,8 +99,7 @@ impl Store {
                     books.free_pages.give(page, 1);
                 }
             } else {
-                self.storage
-                    .discard(pages.start * PAGE, SEGMENT_PAGES * PAGE);
+                self.storage.discard(pages.start * PAGE, SEGMENT_PAGES * PAGE);
                 claim.store(0, SeqCst);
             }
         }
@@ -124,10 +116,8 @@ impl Store {
     }
 
     fn set_bit(&self, reference: Reference, held: bool) {
-        let (word, bit) = (
-            &self.shared.record(reference).holders[self.slot / 64],
-            1 << (self.slot % 64),
-        );
+        let (word, bit) =
+            (&self.shared.record(reference).holders[self.slot / 64], 1 << (self.slot % 64));
         if held {
             word.fetch_or(bit, SeqCst);
         } else if word.load(SeqCst) & bit != 0 {
@@ -141,9 +131,7 @@ impl Store {
         let state = &self.shared.record(reference).state;
         let seen = state.load(SeqCst);
         !self.shared.is_pinned(reference, census)
-            && state
-                .compare_exchange(seen, next_generation(seen), SeqCst, SeqCst)
-                .is_ok()
+            && state.compare_exchange(seen, next_generation(seen), SeqCst, SeqCst).is_ok()
     }
 
     fn reclaim(&self, books: &mut Books, reference: Reference) {
@@ -157,9 +145,7 @@ impl Store {
         let block = self.shared.record(reference).description.load();
         if block.kind == kind::BLOCK {
             self.storage.discard(block.offset, block.size);
-            books
-                .free_pages
-                .give(block.offset / PAGE, block.size / PAGE);
+            books.free_pages.give(block.offset / PAGE, block.size / PAGE);
             self.shared.state.slots[self.slot].charged[block.gpu as usize]
                 .fetch_sub(block.size, SeqCst);
         }
@@ -174,48 +160,28 @@ impl Store {
         }
         if books.free_records.is_empty() {
             let take = |claim: &std::sync::atomic::AtomicU32| {
-                claim
-                    .compare_exchange(0, self.claim(), SeqCst, SeqCst)
-                    .is_ok()
+                claim.compare_exchange(0, self.claim(), SeqCst, SeqCst).is_ok()
             };
-            let group = self
-                .shared
-                .state
-                .groups
-                .iter()
-                .position(take)
-                .ok_or(OUT_OF_MEMORY)?;
-            books
-                .free_records
-                .extend(group * GROUP_RECORDS..(group + 1) * GROUP_RECORDS);
+            let group = self.shared.state.groups.iter().position(take).ok_or(OUT_OF_MEMORY)?;
+            books.free_records.extend(group * GROUP_RECORDS..(group + 1) * GROUP_RECORDS);
         }
         books.free_records.pop().ok_or(OUT_OF_MEMORY)
     }
 
     fn take_pages(&self, books: &mut Books, pages: u64) -> Outcome<u64> {
-        let (claims, run) = (
-            &self.shared.state.segments,
-            pages.div_ceil(SEGMENT_PAGES) as usize,
-        );
+        let (claims, run) = (&self.shared.state.segments, pages.div_ceil(SEGMENT_PAGES) as usize);
         let mut starts = 0..(SEGMENTS + 1).saturating_sub(run);
         loop {
             if let Some(page) = books.free_pages.take(pages) {
                 return Ok(page);
             }
             let is_free = |&start: &usize| {
-                claims[start..start + run]
-                    .iter()
-                    .all(|claim| claim.load(SeqCst) == 0)
+                claims[start..start + run].iter().all(|claim| claim.load(SeqCst) == 0)
             };
             let start = starts.find(is_free).ok_or(OUT_OF_MEMORY)?;
             for (segment, claim) in claims.iter().enumerate().skip(start).take(run) {
-                if claim
-                    .compare_exchange(0, self.claim(), SeqCst, SeqCst)
-                    .is_ok()
-                {
-                    books
-                        .free_pages
-                        .give(segment as u64 * SEGMENT_PAGES, SEGMENT_PAGES);
+                if claim.compare_exchange(0, self.claim(), SeqCst, SeqCst).is_ok() {
+                    books.free_pages.give(segment as u64 * SEGMENT_PAGES, SEGMENT_PAGES);
                 }
             }
         }
@@ -224,11 +190,8 @@ impl Store {
     /// Makes a record. A block, whose size is a multiple of [`PAGE`], gets storage.
     pub fn create(&'static self, description: Description) -> Outcome<Hold> {
         let books = &mut *locked(&self.books);
-        let mut description = Description {
-            creator: self.process,
-            pid: std::process::id().into(),
-            ..description
-        };
+        let mut description =
+            Description { creator: self.process, pid: std::process::id().into(), ..description };
         let index = self.take_record(books)?;
         if description.kind == kind::BLOCK {
             let page = self
@@ -241,12 +204,7 @@ impl Store {
         let record = &self.shared.state.records[index];
         record.description.store(&description);
         record.holders.iter().for_each(|word| word.store(0, SeqCst));
-        for word in [
-            &record.has_had_fd,
-            &record.withdrawn,
-            &record.recorded,
-            &record.completed,
-        ] {
+        for word in [&record.has_had_fd, &record.withdrawn, &record.recorded, &record.completed] {
             word.store(0, SeqCst);
         }
         let state = next_generation(record.state.load(SeqCst));
@@ -254,24 +212,15 @@ impl Store {
         self.set_bit(reference, true);
         record.state.store(state, SeqCst);
         books.holds.insert(reference, 1);
-        Ok(Hold {
-            store: self,
-            reference,
-        })
+        Ok(Hold { store: self, reference })
     }
 
     /// Refuses `size` more bytes on a GPU that has `capacity` in all.
     pub fn check_room(&self, gpu: usize, size: u64, capacity: u64) -> Outcome {
         let room = capacity.checked_sub(size).ok_or(OUT_OF_MEMORY)?;
         let slots = &self.shared.state.slots[..self.shared.state.slots_used.load(SeqCst) as usize];
-        let at_most: u64 = slots
-            .iter()
-            .map(|slot| slot.charged[gpu].load(SeqCst))
-            .sum();
-        require(
-            at_most <= room || self.shared.memory_in_use()[gpu] <= room,
-            OUT_OF_MEMORY,
-        )
+        let at_most: u64 = slots.iter().map(|slot| slot.charged[gpu].load(SeqCst)).sum();
+        require(at_most <= room || self.shared.memory_in_use()[gpu] <= room, OUT_OF_MEMORY)
     }
 
     /// Holds a record, unless it has been reclaimed.
@@ -289,10 +238,7 @@ impl Store {
             }
         }
         *books.holds.entry(reference).or_default() += 1;
-        Some(Hold {
-            store: self,
-            reference,
-        })
+        Some(Hold { store: self, reference })
     }
 
     /// Makes a concurrent [`Self::end`] fail; false if one has won.
@@ -302,11 +248,7 @@ impl Store {
                 .matches(state)
                 .then(|| state >> 32 << 32 | u64::from((state as u32).wrapping_add(1)))
         };
-        self.shared
-            .record(reference)
-            .state
-            .fetch_update(SeqCst, SeqCst, count)
-            .is_ok()
+        self.shared.record(reference).state.fetch_update(SeqCst, SeqCst, count).is_ok()
     }
 }
 
@@ -339,20 +281,13 @@ impl Hold {
     /// Bars new imports, and tells whether another process still has one.
     pub fn withdraw(&self) -> bool {
         self.record().withdrawn.store(1, SeqCst);
-        self.store.shared.has_holder(
-            self.reference,
-            Some(self.store.slot),
-            &mut Census::default(),
-        )
+        self.store.shared.has_holder(self.reference, Some(self.store.slot), &mut Census::default())
     }
 }
 
 impl Clone for Hold {
     fn clone(&self) -> Self {
-        *locked(&self.store.books)
-            .holds
-            .entry(self.reference)
-            .or_default() += 1;
+        *locked(&self.store.books).holds.entry(self.reference).or_default() += 1;
         Self { ..*self }
     }
 }

@@ -24,10 +24,7 @@ impl Type {
                 _ => return None,
             },
         };
-        Some(Type {
-            bits,
-            signed: kind == "s",
-        })
+        Some(Type { bits, signed: kind == "s" })
     }
 
     /// As `parse`, for the types that memory can hold.
@@ -48,11 +45,7 @@ impl Type {
     /// The number that a value of this type stands for.
     fn number(self, value: u64) -> i128 {
         let value = self.extend(value);
-        if self.signed {
-            (value as i64).into()
-        } else {
-            value.into()
-        }
+        if self.signed { (value as i64).into() } else { value.into() }
     }
 }
 
@@ -100,18 +93,14 @@ impl Function {
             Self::Add => each(operands, |a, b, _| a.wrapping_add(b)),
             Self::Subtract => each(operands, |a, b, _| a.wrapping_sub(b)),
             Self::Negate => each(operands, |a, _, _| a.wrapping_neg()),
-            Self::MultiplyAdd => each(operands, |a, b, c| {
-                ty.extend(a).wrapping_mul(ty.extend(b)).wrapping_add(c)
-            }),
-            Self::MultiplyHigh => each(operands, |a, b, _| {
-                (number(a).wrapping_mul(number(b)) >> ty.bits) as u64
-            }),
-            Self::Divide => each(operands, |a, b, _| {
-                quotient(number(a).checked_div(number(b)))
-            }),
-            Self::Remainder => each(operands, |a, b, _| {
-                quotient(number(a).checked_rem(number(b)))
-            }),
+            Self::MultiplyAdd => {
+                each(operands, |a, b, c| ty.extend(a).wrapping_mul(ty.extend(b)).wrapping_add(c))
+            }
+            Self::MultiplyHigh => {
+                each(operands, |a, b, _| (number(a).wrapping_mul(number(b)) >> ty.bits) as u64)
+            }
+            Self::Divide => each(operands, |a, b, _| quotient(number(a).checked_div(number(b)))),
+            Self::Remainder => each(operands, |a, b, _| quotient(number(a).checked_rem(number(b)))),
             Self::Min => each(operands, |a, b, _| number(a).min(number(b)) as u64),
             Self::Max => each(operands, |a, b, _| number(a).max(number(b)) as u64),
             Self::And => each(operands, |a, b, _| a & b),

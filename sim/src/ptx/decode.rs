@@ -46,11 +46,7 @@ impl<'a> Scope<'a> {
         };
         let opcode: Vec<&str> = statement.opcode.split('.').collect();
         let op = self.op(&opcode, &statement.operands)?;
-        Ok(Instruction {
-            guard,
-            op,
-            line: statement.line,
-        })
+        Ok(Instruction { guard, op, line: statement.line })
     }
 
     fn op(&mut self, opcode: &[&str], operands: &[Operand<'a>]) -> Result<Op, String> {
@@ -65,10 +61,9 @@ impl<'a> Scope<'a> {
             (["nanosleep", "u32"], [nanoseconds]) => Op::Sleep(self.source(nanoseconds)?),
             (["mov", "u64" | "b64"], [dst, Name("%globaltimer")]) => Op::ReadTimer(self.dst(dst)?),
             (["mov", "b64"], [Vector(halves), src]) => match &halves[..] {
-                [low, high] => Op::Unpack {
-                    halves: [self.dst(low)?, self.dst(high)?],
-                    src: self.source(src)?,
-                },
+                [low, high] => {
+                    Op::Unpack { halves: [self.dst(low)?, self.dst(high)?], src: self.source(src)? }
+                }
                 _ => return Err(BAD_OPERANDS.into()),
             },
             (["mov", "b64"], [dst, Vector(halves)]) => {
@@ -118,27 +113,15 @@ impl<'a> Scope<'a> {
         for (source, operand) in sources.iter_mut().zip(operands) {
             *source = self.source(operand)?;
         }
-        Ok(Op::Compute {
-            function,
-            ty,
-            dst: self.dst(dst)?,
-            sources,
-        })
+        Ok(Op::Compute { function, ty, dst: self.dst(dst)?, sources })
     }
 
     fn load_param(&mut self, ty: &str, dst: &Operand<'a>, name: &str) -> Result<Op, String> {
         let ty = Type::parse_stored(ty).ok_or(UNSUPPORTED)?;
         let fits = |&(param, declared): &(&str, Type)| param == name && declared.bits >= ty.bits;
         match self.params.iter().position(fits) {
-            Some(index) => Ok(Op::LoadParam {
-                ty,
-                dst: self.dst(dst)?,
-                index,
-            }),
-            None => Err(format!(
-                "there is no parameter `{name}` of {} bits or more",
-                ty.bits
-            )),
+            Some(index) => Ok(Op::LoadParam { ty, dst: self.dst(dst)?, index }),
+            None => Err(format!("there is no parameter `{name}` of {} bits or more", ty.bits)),
         }
     }
 
@@ -168,10 +151,7 @@ impl<'a> Scope<'a> {
         match *address {
             Address(base, offset) if values.len() == count => Ok(Access {
                 ty,
-                values: values
-                    .iter()
-                    .map(|v| register(self, v))
-                    .collect::<Result<_, _>>()?,
+                values: values.iter().map(|v| register(self, v)).collect::<Result<_, _>>()?,
                 base: self.registers.readable(base)?,
                 offset,
                 synchronizes,

@@ -24,12 +24,13 @@ use warp::{LANES, Warp};
 const MAX_THREADS_PER_BLOCK: u64 = 1024;
 
 /// The address space that a kernel sees.
-pub trait Memory {
+///
+/// # Safety
+/// The interpreter reads and writes through the pointers that `resolve` returns, so each must be
+/// valid for its length until the next call.
+pub unsafe trait Memory {
     /// Returns where the `len` bytes at the device address `address` are in this process, or `None`
     /// if any is unmapped.
-    ///
-    /// The interpreter reads or writes through the pointer, so it must be valid for `len` bytes
-    /// until the next call.
     fn resolve(&mut self, address: u64, len: usize) -> Option<*mut u8>;
 }
 
@@ -78,14 +79,9 @@ impl Kernel {
         memory: &mut dyn Memory,
     ) -> Result<(), String> {
         let name = &self.name;
-        let (given, wanted) = (
-            Vec::from_iter(params.iter().map(Vec::len)),
-            self.param_sizes(),
-        );
+        let (given, wanted) = (Vec::from_iter(params.iter().map(Vec::len)), self.param_sizes());
         if given != wanted {
-            return Err(format!(
-                "{name} takes parameters of {wanted:?} bytes, not {given:?}"
-            ));
+            return Err(format!("{name} takes parameters of {wanted:?} bytes, not {given:?}"));
         }
         let (blocks, threads) = (volume(grid), volume(block));
         if blocks == 0 || !(1..=MAX_THREADS_PER_BLOCK).contains(&threads) {
@@ -107,8 +103,5 @@ impl Kernel {
 }
 
 fn volume(shape: [u32; 3]) -> u64 {
-    shape
-        .into_iter()
-        .map(u64::from)
-        .fold(1, u64::saturating_mul)
+    shape.into_iter().map(u64::from).fold(1, u64::saturating_mul)
 }

@@ -65,11 +65,7 @@ fn entry<'a>(tokens: &mut Tokens<'a>) -> Result<Entry<'a>, String> {
     loop {
         match tokens.take()? {
             "}" => {
-                return Ok(Entry {
-                    name,
-                    scope,
-                    statements,
-                });
+                return Ok(Entry { name, scope, statements });
             }
             ".reg" => declare_registers(tokens, &mut scope)?,
             ".pragma" => while tokens.take()? != ";" {},
@@ -118,17 +114,8 @@ fn statement<'a>(
     opcode: &'a str,
 ) -> Result<Statement<'a>, String> {
     let line = tokens.line();
-    let operands = if tokens.accept(";") {
-        Vec::new()
-    } else {
-        tokens.list(";", operand)?
-    };
-    Ok(Statement {
-        guard,
-        opcode,
-        operands,
-        line,
-    })
+    let operands = if tokens.accept(";") { Vec::new() } else { tokens.list(";", operand)? };
+    Ok(Statement { guard, opcode, operands, line })
 }
 
 fn operand<'a>(tokens: &mut Tokens<'a>) -> Result<Operand<'a>, String> {
@@ -137,11 +124,7 @@ fn operand<'a>(tokens: &mut Tokens<'a>) -> Result<Operand<'a>, String> {
     }
     if tokens.accept("[") {
         let base = tokens.take()?;
-        let offset = if tokens.accept("+") {
-            tokens.integer()?
-        } else {
-            0
-        };
+        let offset = if tokens.accept("+") { tokens.integer()? } else { 0 };
         tokens.expect("]")?;
         return Ok(Operand::Address(base, offset));
     }

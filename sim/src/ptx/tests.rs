@@ -8,7 +8,8 @@ const ONE: [u32; 3] = [1, 1, 1];
 const WARP: [u32; 3] = [32, 1, 1];
 
 /// A vector is memory at `BASE`.
-impl Memory for Vec<u8> {
+// SAFETY: the pointer is to a checked range of the vector.
+unsafe impl Memory for Vec<u8> {
     fn resolve(&mut self, address: u64, len: usize) -> Option<*mut u8> {
         let start = address.checked_sub(BASE)? as usize;
         Some(self.get_mut(start..start + len)?.as_mut_ptr())
@@ -16,10 +17,7 @@ impl Memory for Vec<u8> {
 }
 
 fn params(values: &[u64]) -> Vec<Vec<u8>> {
-    values
-        .iter()
-        .map(|value| value.to_le_bytes().into())
-        .collect()
+    values.iter().map(|value| value.to_le_bytes().into()).collect()
 }
 
 /// Read at run time, because the simulator's package does not hold the library's kernels.
@@ -91,27 +89,17 @@ fn assert_copies(ctas: u32, blocks: &[[usize; 3]]) {
     let count = count as u64;
     let params = params(&[BASE, BASE + 8 * count, BASE + 16 * count, count]);
     let kernel = committed("copy_blocks.ptx", "cic_copy_blocks");
-    kernel
-        .run([ctas, 1, 1], [256, 1, 1], &params, &mut memory)
-        .unwrap();
-    let difference = memory
-        .iter()
-        .zip(&model)
-        .position(|(got, wanted)| got != wanted);
+    kernel.run([ctas, 1, 1], [256, 1, 1], &params, &mut memory).unwrap();
+    let difference = memory.iter().zip(&model).position(|(got, wanted)| got != wanted);
     assert_eq!(difference, None, "{count} blocks on {ctas} CTAs");
 }
 
 #[test]
 fn copy_kernel_matches_the_model_at_every_alignment() {
-    for len in [
-        0, 1, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 255, 257, 1030, 2070, 4096, 4130,
-    ] {
+    for len in [0, 1, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 255, 257, 1030, 2070, 4096, 4130] {
         assert_copies(2, &Vec::from_iter((0..256).map(|i| [i / 16, i % 16, len])));
     }
-    assert_copies(
-        1,
-        &[[0, 0, 65536], [1, 9, 65536], [2, 6, 65536], [3, 0, 65536]],
-    );
+    assert_copies(1, &[[0, 0, 65536], [1, 9, 65536], [2, 6, 65536], [3, 0, 65536]]);
 }
 
 #[test]
@@ -130,17 +118,8 @@ fn add_one_changes_its_range_and_nothing_else() {
     assert_eq!(kernel.param_sizes(), [8, 8]);
     let mut memory = Vec::from_iter((0..1000).map(|i| i as u8));
     let mut model = memory.clone();
-    model[3..903]
-        .iter_mut()
-        .for_each(|byte| *byte = byte.wrapping_add(1));
-    kernel
-        .run(
-            [3, 1, 1],
-            [50, 1, 1],
-            &params(&[BASE + 3, 900]),
-            &mut memory,
-        )
-        .unwrap();
+    model[3..903].iter_mut().for_each(|byte| *byte = byte.wrapping_add(1));
+    kernel.run([3, 1, 1], [50, 1, 1], &params(&[BASE + 3, 900]), &mut memory).unwrap();
     assert_eq!(memory, model);
 }
 
@@ -166,37 +145,21 @@ fn arithmetic_follows_width_and_sign() {
         ("cvt.u8.u32 %r0, 0x180", 128),
         ("setp.lt.s32 %p, -1, 0; selp.b32 %r0, 1, 2, %p", 1),
         ("setp.lt.u32 %p, -1, 0; selp.b32 %r0, 1, 2, %p", 2),
-        (
-            "setp.ne.u32 %p, 1, 2; not.pred %p, %p; selp.b32 %r0, 1, 2, %p",
-            2,
-        ),
+        ("setp.ne.u32 %p, 1, 2; not.pred %p, %p; selp.b32 %r0, 1, 2, %p", 2),
         ("st.u8 [%out], 254; ld.s8 %r0, [%out]", -2),
     ];
     let wide = [
         ("mul.wide.s32 %rd0, -2, 0x7fffffff", -0xffff_fffe),
         ("mul.wide.u32 %rd0, -1, 2", 0x1_ffff_fffe),
         ("mul.hi.u64 %rd0, -1, -1", -2),
-        (
-            "mov.b64 {%r0, %r1}, 0x100000002; mov.b64 %rd0, {%r1, %r0}",
-            0x2_0000_0001,
-        ),
+        ("mov.b64 {%r0, %r1}, 0x100000002; mov.b64 %rd0, {%r1, %r0}", 0x2_0000_0001),
     ];
     let narrow = narrow.map(|(code, result)| (format!("{code}; cvt.s64.s32 %rd0, %r0"), result));
     let wide = wide.map(|(code, result)| (code.to_owned(), result));
     for (code, result) in narrow.into_iter().chain(wide) {
         let mut memory = vec![0; 8];
-        run(
-            &format!("{code}; st.u64 [%out], %rd0;"),
-            ONE,
-            ONE,
-            &mut memory,
-        )
-        .unwrap();
-        assert_eq!(
-            i64::from_le_bytes(memory.try_into().unwrap()),
-            result,
-            "{code}"
-        );
+        run(&format!("{code}; st.u64 [%out], %rd0;"), ONE, ONE, &mut memory).unwrap();
+        assert_eq!(i64::from_le_bytes(memory.try_into().unwrap()), result, "{code}");
     }
 }
 
@@ -222,19 +185,13 @@ fn shuffle_waits_for_lanes_that_took_a_later_branch() {
         LATE: add.u32 %r1, %r1, 100; bra MEET;
         END:",
     );
-    assert_eq!(
-        results.unwrap(),
-        Vec::from_iter((116..132).rev().chain((0..16).rev()))
-    );
+    assert_eq!(results.unwrap(), Vec::from_iter((116..132).rev().chain((0..16).rev())));
 }
 
 #[test]
 fn shuffle_stays_within_its_segment() {
     let results = lane_results("shfl.sync.idx.b32 %r0|%p, %r1, 3, 0x181f, -1;");
-    assert_eq!(
-        results.unwrap(),
-        Vec::from_iter((0..32).map(|lane| lane / 8 * 8 + 3))
-    );
+    assert_eq!(results.unwrap(), Vec::from_iter((0..32).map(|lane| lane / 8 * 8 + 3)));
 }
 
 #[test]
@@ -258,7 +215,8 @@ fn kernel_can_wait_for_the_timer() {
 #[test]
 fn kernel_can_wait_for_a_flag() {
     struct Countdown(u8);
-    impl Memory for Countdown {
+    // SAFETY: the pointer is to memory that this value owns.
+    unsafe impl Memory for Countdown {
         fn resolve(&mut self, _: u64, len: usize) -> Option<*mut u8> {
             self.0 -= 1;
             (len == 1).then_some(&raw mut self.0)
@@ -278,14 +236,8 @@ fn faults_name_the_line_and_the_address() {
             "ld.u32 %r0, [%out+2];",
             "line 5: lane 0 loads 4 bytes at misaligned address 0x7f0000000002",
         ),
-        (
-            "st.v2.u64 [%out+8], {%rd0, %rd1};",
-            "stores 16 bytes at misaligned",
-        ),
-        (
-            "st.v4.u32 [%out+16], {0, 0, 0, 0};",
-            "stores 16 bytes at unmapped",
-        ),
+        ("st.v2.u64 [%out+8], {%rd0, %rd1};", "stores 16 bytes at misaligned"),
+        ("st.v4.u32 [%out+16], {0, 0, 0, 0};", "stores 16 bytes at unmapped"),
         ("ld.u8 %r0, [%out+-1];", "unmapped address 0x7effffffffff"),
         ("trap;", "executed `trap`"),
     ] {
@@ -307,14 +259,8 @@ fn bad_launches_are_refused() {
 #[test]
 fn unsupported_ptx_is_refused_by_line_and_name() {
     for (body, error) in [
-        (
-            "bar.sync 0;",
-            "line 5: `bar.sync`: the simulator does not support",
-        ),
-        (
-            "add.f32 %r0, %r0, %r0;",
-            "`add.f32`: the simulator does not support",
-        ),
+        ("bar.sync 0;", "line 5: `bar.sync`: the simulator does not support"),
+        ("add.f32 %r0, %r0, %r0;", "`add.f32`: the simulator does not support"),
         ("add.sat.s32 %r0, %r0, 1;", "does not support"),
         ("ld.shared.u32 %r0, [%out];", "does not support"),
         (".shared .b8 tile[4];", "line 5: `.shared` is unsupported"),

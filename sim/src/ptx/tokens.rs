@@ -9,10 +9,7 @@ pub(super) struct Tokens<'a> {
 
 impl<'a> Tokens<'a> {
     pub fn new(text: &'a str) -> Self {
-        Tokens {
-            rest: text,
-            line: 1,
-        }
+        Tokens { rest: text, line: 1 }
     }
 
     /// The line of the last token taken.
@@ -62,11 +59,7 @@ impl<'a> Tokens<'a> {
         };
         let value = u64::from_str_radix(digits, radix).ok()?;
         *self = ahead;
-        Some(if negative {
-            value.wrapping_neg()
-        } else {
-            value
-        })
+        Some(if negative { value.wrapping_neg() } else { value })
     }
 
     pub fn integer(&mut self) -> Result<u64, String> {

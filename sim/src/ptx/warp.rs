@@ -58,16 +58,7 @@ impl<'a> Warp<'a> {
         memory: &'a mut dyn Memory,
     ) -> Self {
         let registers = vec![[UNDEFINED; LANES]; kernel.registers.len()];
-        Warp {
-            kernel,
-            grid,
-            block,
-            params,
-            memory,
-            registers,
-            live: 0,
-            parked: Vec::new(),
-        }
+        Warp { kernel, grid, block, params, memory, registers, live: 0, parked: Vec::new() }
     }
 
     /// Runs up to 32 consecutive threads of one block until all have exited.
@@ -110,14 +101,8 @@ impl<'a> Warp<'a> {
     }
 
     fn hindmost(&self) -> Option<usize> {
-        let ready = self
-            .parked
-            .iter()
-            .enumerate()
-            .filter(|(_, path)| !path.blocked);
-        ready
-            .min_by_key(|(_, path)| path.at)
-            .map(|(index, _)| index)
+        let ready = self.parked.iter().enumerate().filter(|(_, path)| !path.blocked);
+        ready.min_by_key(|(_, path)| path.at).map(|(index, _)| index)
     }
 
     fn park(&mut self, at: usize, lanes: Mask, blocked: bool) {
@@ -125,13 +110,7 @@ impl<'a> Warp<'a> {
             return;
         }
         match self.parked.iter_mut().find(|path| path.at == at) {
-            Some(path) => {
-                *path = Path {
-                    at,
-                    lanes: path.lanes | lanes,
-                    blocked,
-                }
-            }
+            Some(path) => *path = Path { at, lanes: path.lanes | lanes, blocked },
             None => self.parked.push(Path { at, lanes, blocked }),
         }
     }
@@ -189,19 +168,11 @@ impl<'a> Warp<'a> {
 
     fn execute(&mut self, op: &Op, active: Mask) -> Result<(), String> {
         match *op {
-            Op::Compute {
-                function,
-                ty,
-                dst,
-                sources,
-            } => {
+            Op::Compute { function, ty, dst, sources } => {
                 let result = function.apply(ty, sources.map(|source| &self.registers[source]));
                 self.write(dst, active, &result);
             }
-            Op::Unpack {
-                halves: [low, high],
-                src,
-            } => {
+            Op::Unpack { halves: [low, high], src } => {
                 let whole = self.registers[src];
                 self.write(low, active, &whole);
                 self.write(high, active, &whole.map(|value| value >> 32));
@@ -217,11 +188,7 @@ impl<'a> Warp<'a> {
             Op::ReadTimer(dst) => {
                 // A kernel that reads the timer is waiting, so the host may have the core.
                 thread::yield_now();
-                self.write(
-                    dst,
-                    active,
-                    &[TIMER_START.elapsed().as_nanos() as u64; LANES],
-                );
+                self.write(dst, active, &[TIMER_START.elapsed().as_nanos() as u64; LANES]);
             }
             Op::Sleep(nanoseconds) => {
                 let times = each(active).map(|lane| self.registers[nanoseconds][lane] as u32);
@@ -251,9 +218,7 @@ impl<'a> Warp<'a> {
         if address & (len as u64 - 1) != 0 {
             return Err(fault("misaligned"));
         }
-        self.memory
-            .resolve(address, len)
-            .ok_or_else(|| fault("unmapped"))
+        self.memory.resolve(address, len).ok_or_else(|| fault("unmapped"))
     }
 
     fn load(&mut self, access: &Access, active: Mask) -> Result<(), String> {
@@ -302,10 +267,8 @@ impl<'a> Warp<'a> {
         let (mut values, mut in_range) = ([0; LANES], [0; LANES]);
         for lane in each(active) {
             let read = |register: Register| self.registers[register][lane] as usize;
-            let (clamp, segment) = (
-                read(shuffle.bounds) % LANES,
-                (read(shuffle.bounds) >> 8) % LANES,
-            );
+            let (clamp, segment) =
+                (read(shuffle.bounds) % LANES, (read(shuffle.bounds) >> 8) % LANES);
             let asked = (lane & segment) | ((read(shuffle.from) % LANES) & !segment);
             let valid = asked <= (lane & segment) | (clamp & !segment);
             let from = if valid { asked } else { lane };

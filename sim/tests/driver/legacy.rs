@@ -17,10 +17,7 @@ fn bytes_cross_processes_both_ways_and_opens_are_counted() {
         enter(0);
         let address = filled(4 * MIB, 7);
         assert_eq!(export(address + 100), export(address));
-        assert_eq!(
-            code!(cuIpcOpenMemHandle_v2(&mut 0u64, export(address), 1)),
-            201
-        );
+        assert_eq!(code!(cuIpcOpenMemHandle_v2(&mut 0u64, export(address), 1)), 201);
         wire.send(export(address));
         wire.meet();
         assert_eq!(byte_at(address + 3 * MIB), 9);
@@ -72,10 +69,7 @@ fn closing_needs_the_opening_context_and_a_reset_drops_the_mapping() {
         let resources = Controls::current().resources();
         assert_eq!((resources.legacy_mappings, resources.streams), (0, 0));
         assert_eq!(
-            (
-                &resources.active_contexts[..2],
-                &resources.primary_retains[..2]
-            ),
+            (&resources.active_contexts[..2], &resources.primary_retains[..2]),
             (&[0, 1][..], &[1, 1][..])
         );
         assert_eq!(enter(0), context);
@@ -89,18 +83,13 @@ fn closing_needs_the_opening_context_and_a_reset_drops_the_mapping() {
 fn small_neighbours_share_a_block_but_not_a_handle_or_a_bound() {
     let exporter = |wire: Wire| {
         enter(0);
-        [1, 2]
-            .into_iter()
-            .for_each(|byte| wire.send(export(filled(4096, byte))));
+        [1, 2].into_iter().for_each(|byte| wire.send(export(filled(4096, byte))));
         wire.outlive();
     };
     let machine = pair("", exporter, |wire| {
         enter(0);
         let (first, second) = (open(wire.receive()), open(wire.receive()));
-        assert_eq!(
-            (second - first, Machine::current().memory_in_use()),
-            (4096, 2 * MIB)
-        );
+        assert_eq!((second - first, Machine::current().memory_in_use()), (4096, 2 * MIB));
         assert_eq!(code!(cuMemcpyDtoH_v2(&mut [0u8; 2], first + 4095, 2)), 1);
         ok!(cuIpcCloseMemHandle(first));
         assert_eq!(byte_at(second), 2);
@@ -128,10 +117,7 @@ fn replaced(config: &str, check: impl FnOnce(u64, Handle, Handle)) {
         let address = open(old);
         wire.meet();
         let new = wire.receive();
-        assert_eq!(
-            (byte_at(address), Machine::current().memory_in_use()),
-            (1, 4 * MIB)
-        );
+        assert_eq!((byte_at(address), Machine::current().memory_in_use()), (1, 4 * MIB));
         check(address, old, new);
     });
     expect(&machine, &[]);
@@ -151,9 +137,7 @@ fn stale_overlap_is_refused_until_it_is_closed() {
 
 #[test]
 fn stale_overlap_can_give_the_old_memory() {
-    replaced("stale_open_gives_old_memory", |_, _, new| {
-        assert_eq!(byte_at(open(new)), 1)
-    });
+    replaced("stale_open_gives_old_memory", |_, _, new| assert_eq!(byte_at(open(new)), 1));
 }
 
 #[test]
@@ -195,10 +179,7 @@ fn opening_depends_on_peers_and_visibility() {
         ok!(cuDeviceGetUuid_v2(&mut uuid, 0));
         let (gpu, expected) = (handle_number(&wire), handle_number(&wire));
         assert_eq!(uuid, Machine::current().gpu_uuid(gpu));
-        assert_eq!(
-            code!(cuIpcOpenMemHandle_v2(&mut 0u64, handle, 1)),
-            expected as i32
-        );
+        assert_eq!(code!(cuIpcOpenMemHandle_v2(&mut 0u64, handle, 1)), expected as i32);
     });
     let machine = machine("non_peers=0-3");
     let (_exporter, from_exporter) = Process::start(&machine, "exporter");
@@ -236,19 +217,13 @@ fn pointer_queries_tell_the_kinds_apart() {
             [context, 0, 0, ordinary, 1000]
         );
         export(ordinary);
-        let (pinned, managed) = (
-            get!(cuMemAllocHost_v2(100)),
-            get!(cuMemAllocManaged(100, 1)),
-        );
+        let (pinned, managed) = (get!(cuMemAllocHost_v2(100)), get!(cuMemAllocManaged(100, 1)));
         assert_eq!(
             [pinned, managed].map(|address| (attribute(2, address), attribute(8, address))),
             [(1, 0), (2, 1)]
         );
         for unshareable in [pinned, managed, get!(cuMemAllocAsync(100, 0))] {
-            assert_eq!(
-                code!(cuIpcGetMemHandle(&mut { Handle::ZERO }, unshareable)),
-                1
-            );
+            assert_eq!(code!(cuIpcGetMemHandle(&mut { Handle::ZERO }, unshareable)), 1);
         }
         ok!(cuMemFree_v2(ordinary));
         assert_eq!(code!(cuPointerGetAttribute(&mut 0u64, 7, ordinary)), 1);

@@ -20,10 +20,7 @@ fn the_loaded_form_is_controlled_from_c_and_from_outside() {
     role("child", |_| {
         let cuda = |symbol| load(c"libcuda.so.1", symbol);
         assert_eq!(load(c"libcuda.so", c"cuInit"), cuda(c"cuInit"));
-        assert_eq!(
-            call_at!(cuda(c"cuSimControl"), 0, c"record,fail_nth=cuInit:1:304"),
-            0
-        );
+        assert_eq!(call_at!(cuda(c"cuSimControl"), 0, c"record,fail_nth=cuInit:1:304"), 0);
         assert_eq!([(); 2].map(|()| call_at!(cuda(c"cuInit"), 0)), [304, 0]);
         assert_eq!(call_at!(cuda(c"cuCtxPopCurrent_v2"), 0), 201);
         assert_eq!(
@@ -41,13 +38,7 @@ fn the_loaded_form_is_controlled_from_c_and_from_outside() {
         );
         let mut gpus = 0u32;
         assert_eq!(
-            (
-                call_at!(
-                    load(c"libnvidia-ml.so.1", c"nvmlDeviceGetCount_v2"),
-                    &mut gpus
-                ),
-                gpus
-            ),
+            (call_at!(load(c"libnvidia-ml.so.1", c"nvmlDeviceGetCount_v2"), &mut gpus), gpus),
             (0, 3)
         );
     });

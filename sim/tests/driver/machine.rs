@@ -14,10 +14,7 @@ fn the_cpu_cannot_read_a_device_pointer() {
         // SAFETY: none; the fault is what this process is for.
         unsafe { (filled(1, 1) as *const u8).read_volatile() };
     });
-    assert_eq!(
-        Process::start(&machine(""), "reader").0.status().signal(),
-        Some(libc::SIGSEGV)
-    );
+    assert_eq!(Process::start(&machine(""), "reader").0.status().signal(), Some(libc::SIGSEGV));
 }
 
 #[test]
@@ -28,10 +25,7 @@ fn a_full_gpu_gives_out_of_memory_until_the_last_importer_lets_go() {
         wire.send(export(address));
         wire.meet();
         ok!(cuMemFree_v2(address));
-        assert_eq!(
-            [4 * MIB, u64::MAX].map(|size| code!(cuMemAlloc_v2(&mut 0u64, size))),
-            [2, 2]
-        );
+        assert_eq!([4 * MIB, u64::MAX].map(|size| code!(cuMemAlloc_v2(&mut 0u64, size))), [2, 2]);
         wire.meet();
         eventually(|| code!(cuMemAlloc_v2(&mut 0u64, 8 * MIB)) == 0);
     };
@@ -67,18 +61,11 @@ fn a_forked_child_gets_3_and_does_not_hide_its_parents_death() {
 fn allocations_take_no_mappings_of_their_own() {
     solo("", || {
         enter(0);
-        let mappings = || {
-            std::fs::read_to_string("/proc/self/maps")
-                .unwrap()
-                .lines()
-                .count()
-        };
+        let mappings = || std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
         let before = mappings();
         let addresses: Vec<u64> = (0..20_000).map(|_| get!(cuMemAlloc_v2(2 * MIB))).collect();
         assert!(mappings() < before + 20);
-        addresses
-            .iter()
-            .for_each(|&address| ok!(cuMemFree_v2(address)));
+        addresses.iter().for_each(|&address| ok!(cuMemFree_v2(address)));
         assert_eq!(get!(cuMemAlloc_v2(30_000 * MIB)), addresses[0]);
     });
 }
@@ -160,10 +147,7 @@ fn containers_share_memory_but_equal_pids_can_be_refused() {
         enter_container(60002);
         enter(0);
         assert_eq!(byte_at(map(import_fd(wire.receive_fd()), 2 * MIB)), 8);
-        assert_eq!(
-            code!(cuIpcOpenMemHandle_v2(&mut 0u64, wire.receive(), 1)),
-            201
-        );
+        assert_eq!(code!(cuIpcOpenMemHandle_v2(&mut 0u64, wire.receive(), 1)), 201);
         wire.meet();
     });
 }

@@ -15,10 +15,7 @@ fn share_pool(wire: &Wire) -> u64 {
 }
 
 fn share_pointer(wire: &Wire, pool: u64, byte: i32) -> u64 {
-    let (address, mut handle) = (
-        get!(cuMemAllocFromPoolAsync(4 * MIB, pool, 0)),
-        Handle::ZERO,
-    );
+    let (address, mut handle) = (get!(cuMemAllocFromPoolAsync(4 * MIB, pool, 0)), Handle::ZERO);
     ok!(cuMemsetD8_v2(address, byte, 1));
     ok!(cuMemPoolExportPointer(&mut handle, address));
     wire.send(handle);
@@ -36,10 +33,7 @@ fn pool_imports_are_counted_and_pointer_imports_are_not() {
         let (fd, pointer) = (wire.receive_fd(), wire.receive());
         let [pool, again] =
             [(); 2].map(|()| get!(cuMemPoolImportFromShareableHandle(fd.as_raw_fd(), FD, 0)));
-        assert_eq!(
-            (pool, Controls::current().resources().imported_pools),
-            (again, 2)
-        );
+        assert_eq!((pool, Controls::current().resources().imported_pools), (again, 2));
         assert_eq!(code!(cuMemAllocFromPoolAsync(&mut 0u64, 1, pool, 0)), 1);
         assert_eq!(
             code!(cuMemPoolImportPointer(
@@ -74,11 +68,7 @@ fn a_pointer_that_its_exporter_freed_first_aliases_the_next_allocation() {
     };
     let machine = pair("", exporter, |wire| {
         enter(0);
-        let pool = get!(cuMemPoolImportFromShareableHandle(
-            wire.receive_fd().as_raw_fd(),
-            FD,
-            0
-        ));
+        let pool = get!(cuMemPoolImportFromShareableHandle(wire.receive_fd().as_raw_fd(), FD, 0));
         let address = get!(cuMemPoolImportPointer(pool, &wire.receive()));
         wire.meet();
         wire.receive();
@@ -92,10 +82,7 @@ fn the_default_pool_cannot_be_shared_and_frees_in_stream_order() {
     let machine = solo("", || {
         enter(0);
         let (pool, stream) = (get!(cuDeviceGetDefaultMemPool(0)), get!(cuStreamCreate(1)));
-        assert_eq!(
-            code!(cuMemPoolExportToShareableHandle(&mut 0u64, pool, FD, 0)),
-            1
-        );
+        assert_eq!(code!(cuMemPoolExportToShareableHandle(&mut 0u64, pool, FD, 0)), 1);
         assert_eq!(code!(cuMemPoolDestroy(pool)), 1);
         let (address, controls) = (get!(cuMemAllocAsync(100, stream)), Controls::current());
         controls.pause_streams();

@@ -31,9 +31,7 @@ pub struct Wire(UnixStream);
 impl Wire {
     pub fn pair() -> (Self, Self) {
         let (a, b) = UnixStream::pair().unwrap();
-        [&a, &b]
-            .iter()
-            .for_each(|end| end.set_read_timeout(Some(PATIENCE)).unwrap());
+        [&a, &b].iter().for_each(|end| end.set_read_timeout(Some(PATIENCE)).unwrap());
         (Self(a), Self(b))
     }
 
@@ -62,13 +60,8 @@ impl Wire {
         let (mut space, fds) = ([MaybeUninit::uninit(); 64], [fd.as_fd()]);
         let mut control = SendAncillaryBuffer::new(&mut space);
         assert!(control.push(SendAncillaryMessage::ScmRights(&fds)));
-        rustix::net::sendmsg(
-            &self.0,
-            &[IoSlice::new(&[0])],
-            &mut control,
-            SendFlags::empty(),
-        )
-        .unwrap();
+        rustix::net::sendmsg(&self.0, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())
+            .unwrap();
     }
 
     pub fn receive_fd(&self) -> OwnedFd {
@@ -91,13 +84,7 @@ impl Wire {
 /// In the process started for the role `name`, plays it and exits. Elsewhere, does nothing.
 pub fn role(name: &str, play: impl FnOnce(Wire)) {
     if std::env::var("STORY_ROLE").is_ok_and(|role| role == name) {
-        play(Wire(
-            std::io::stdin()
-                .as_fd()
-                .try_clone_to_owned()
-                .unwrap()
-                .into(),
-        ));
+        play(Wire(std::io::stdin().as_fd().try_clone_to_owned().unwrap().into()));
         std::process::exit(FINISHED);
     }
 }
@@ -111,11 +98,7 @@ pub struct Process(Child);
 impl Process {
     pub fn command(machine: &Machine, role: &str, wire: Wire) -> Command {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args([
-            "--exact",
-            std::thread::current().name().unwrap(),
-            "--nocapture",
-        ]);
+        command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
         command
             .env("STORY_ROLE", role)
             .env_remove("CUDA_VISIBLE_DEVICES")
@@ -185,9 +168,6 @@ pub fn pair(config: &str, exporter: impl FnOnce(Wire), importer: impl FnOnce(Wir
 pub fn expect(machine: &Machine, parts: &[&str]) {
     let violations = machine.violations();
     let matches = violations.len() == parts.len()
-        && violations
-            .iter()
-            .zip(parts)
-            .all(|(line, part)| line.contains(part));
+        && violations.iter().zip(parts).all(|(line, part)| line.contains(part));
     assert!(matches, "expected {parts:?}, got {violations:#?}");
 }

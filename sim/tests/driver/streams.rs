@@ -15,11 +15,7 @@ fn block(stream: u64) -> impl FnOnce() {
         barrier.wait();
     }
     let barrier: &Barrier = Box::leak(Box::new(Barrier::new(2)));
-    ok!(cuLaunchHostFunc(
-        stream,
-        wait as *const () as usize,
-        barrier
-    ));
+    ok!(cuLaunchHostFunc(stream, wait as *const () as usize, barrier));
     || wait(barrier)
 }
 
@@ -29,10 +25,8 @@ const IN_STREAM_ORDER: [u32; 6] = [1, 0, 0, 0, 0, 0];
 fn streams_are_independent_until_an_event_joins_them() {
     solo("", || {
         enter(0);
-        let ([first, second], event) = (
-            [(); 2].map(|()| get!(cuStreamCreate(1))),
-            get!(cuEventCreate(2)),
-        );
+        let ([first, second], event) =
+            ([(); 2].map(|()| get!(cuStreamCreate(1))), get!(cuEventCreate(2)));
         let [a, b, c] = [1, 2, 3].map(|byte| filled(MIB, byte));
         let release = block(first);
         ok!(cuMemcpyAsync(b, a, MIB, first));
@@ -97,12 +91,8 @@ fn freeing_under_a_queued_copy_is_a_violation_and_a_fault() {
 fn an_ipc_event_orders_streams_of_two_processes() {
     let exporter = |wire: Wire| {
         enter(0);
-        let (stream, event, address, mut handle) = (
-            get!(cuStreamCreate(1)),
-            get!(cuEventCreate(6)),
-            filled(1, 1),
-            Handle::ZERO,
-        );
+        let (stream, event, address, mut handle) =
+            (get!(cuStreamCreate(1)), get!(cuEventCreate(6)), filled(1, 1), Handle::ZERO);
         ok!(cuIpcGetEventHandle(&mut handle, event));
         assert_eq!(code!(cuIpcOpenEventHandle(&mut 0u64, handle)), 201);
         let release = block(stream);
@@ -116,10 +106,7 @@ fn an_ipc_event_orders_streams_of_two_processes() {
     };
     let machine = pair("", exporter, |wire| {
         enter(0);
-        let (event, address) = (
-            get!(cuIpcOpenEventHandle(wire.receive())),
-            open(wire.receive()),
-        );
+        let (event, address) = (get!(cuIpcOpenEventHandle(wire.receive())), open(wire.receive()));
         assert_eq!(code!(cuEventQuery(event)), 600);
         ok!(cuStreamWaitEvent(0, event, 0));
         wire.meet();
@@ -132,12 +119,8 @@ fn an_ipc_event_orders_streams_of_two_processes() {
 fn a_batch_is_checked_in_full_before_anything_is_copied() {
     let machine = solo("max_batch=2", || {
         enter(0);
-        let (stream, from, to, mut failed) = (
-            get!(cuStreamCreate(1)),
-            filled(100, 1),
-            filled(100, 0),
-            9usize,
-        );
+        let (stream, from, to, mut failed) =
+            (get!(cuStreamCreate(1)), filled(100, 1), filled(100, 0), 9usize);
         let mut batch = |lens: &[u64], attributes: [u32; 6], stream: u64| {
             let code = code!(cuMemcpyBatchAsync(
                 &[to, to + 50, to + 60],
@@ -157,10 +140,7 @@ fn a_batch_is_checked_in_full_before_anything_is_copied() {
         assert_eq!(batch(&[10, 0], IN_STREAM_ORDER, stream), (1, 1, 0));
         assert_eq!(batch(&[10, 10], [0; 6], stream), (1, usize::MAX, 0));
         assert_eq!(batch(&[10, 10], IN_STREAM_ORDER, 0), (1, usize::MAX, 0));
-        assert_eq!(
-            batch(&[10, 10, 10], IN_STREAM_ORDER, stream),
-            (0, usize::MAX, 1)
-        );
+        assert_eq!(batch(&[10, 10, 10], IN_STREAM_ORDER, stream), (0, usize::MAX, 1));
     });
     expect(&machine, &["past the end", "a batch of 3"]);
 }
@@ -190,20 +170,12 @@ static ALLOCATOR: Counting = Counting;
 fn without_bytes_work_is_validated_and_done_at_once_with_no_allocation() {
     let machine = solo("", || {
         enter(0);
-        let (stream, event, from, to) = (
-            get!(cuStreamCreate(1)),
-            get!(cuEventCreate(2)),
-            filled(100, 1),
-            filled(100, 0),
-        );
+        let (stream, event, from, to) =
+            (get!(cuStreamCreate(1)), get!(cuEventCreate(2)), filled(100, 1), filled(100, 0));
         let pinned = get!(cuMemAllocHost_v2(100));
-        let [copy, batch, record, query] = [
-            c"cuMemcpyAsync",
-            c"cuMemcpyBatchAsync_v2",
-            c"cuEventRecord",
-            c"cuEventQuery",
-        ]
-        .map(resolve);
+        let [copy, batch, record, query] =
+            [c"cuMemcpyAsync", c"cuMemcpyBatchAsync_v2", c"cuEventRecord", c"cuEventQuery"]
+                .map(resolve);
         let post = |lens: [u64; 2]| {
             [
                 call_at!(copy, to, from, lens[0], stream),
@@ -251,30 +223,12 @@ fn a_kernel_reaches_another_gpus_memory_only_with_peer_access() {
         let (peer, near) = (enter(1), filled(4, 0));
         let (_, far) = (enter(2), filled(4, 0));
         enter(0);
-        let function = get!(cuModuleGetFunction(
-            get!(cuModuleLoadData(STORE_SEVEN)),
-            c"store"
-        ));
+        let function = get!(cuModuleGetFunction(get!(cuModuleLoadData(STORE_SEVEN)), c"store"));
         let store = |target: u64| {
-            ok!(cuLaunchKernel(
-                function,
-                1,
-                1,
-                1,
-                1,
-                1,
-                1,
-                0,
-                0,
-                &[&target],
-                0
-            ));
+            ok!(cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, 0, &[&target], 0));
             code!(cuCtxSynchronize())
         };
-        assert_eq!(
-            [(); 2].map(|()| code!(cuCtxEnablePeerAccess(peer, 0))),
-            [0, 704]
-        );
+        assert_eq!([(); 2].map(|()| code!(cuCtxEnablePeerAccess(peer, 0))), [0, 704]);
         assert_eq!((store(near), byte_at(near)), (0, 7));
         assert_eq!(store(far), 700);
     });

@@ -24,11 +24,7 @@ fn thousands_of_chunks_cross_by_fd_and_leave_no_fd_behind() {
         for index in 0..CHUNKS {
             let handle = create(FD);
             wire.send_fd(owned(get!(cuMemExportToShareableHandle(handle, FD, 0))));
-            ok!(cuMemsetD8_v2(
-                map(handle, CHUNK) + CHUNK - 1,
-                index % 251,
-                1
-            ));
+            ok!(cuMemsetD8_v2(map(handle, CHUNK) + CHUNK - 1, index % 251, 1));
             wire.meet();
         }
         assert_eq!(open_fds(), fds);
@@ -49,10 +45,7 @@ fn thousands_of_chunks_cross_by_fd_and_leave_no_fd_behind() {
             [11, 12, 18].map(|which| attribute(which, base + 5 * CHUNK)),
             [base, size, CHUNK]
         );
-        assert_eq!(
-            get!(cuMemGetAddressRange_v2(0, base + 5 * CHUNK + 1)),
-            base + 5 * CHUNK
-        );
+        assert_eq!(get!(cuMemGetAddressRange_v2(0, base + 5 * CHUNK + 1)), base + 5 * CHUNK);
         ok!(cuMemUnmap(base, size));
         ok!(cuMemAddressFree(base, size));
         assert_eq!(open_fds(), fds);
@@ -60,12 +53,7 @@ fn thousands_of_chunks_cross_by_fd_and_leave_no_fd_behind() {
     expect(&machine, &[]);
     let left = machine.process("importer").resources();
     assert_eq!(
-        [
-            left.vmm_mappings,
-            left.vmm_handles,
-            left.reservations,
-            left.reserved_bytes
-        ],
+        [left.vmm_mappings, left.vmm_handles, left.reservations, left.reserved_bytes],
         [0; 4]
     );
     assert_eq!(machine.process("exporter").resources().vmm_mappings, CHUNKS);
@@ -87,10 +75,7 @@ fn an_open_fd_pins_memory_and_a_fabric_handle_does_not() {
         assert_eq!(byte_at(address), 5);
         ok!(cuMemUnmap(address, CHUNK));
         assert_eq!(Machine::current().memory_in_use(), 0);
-        assert_eq!(
-            code!(cuMemImportFromShareableHandle(&mut 0u64, &fabric, FABRIC)),
-            400
-        );
+        assert_eq!(code!(cuMemImportFromShareableHandle(&mut 0u64, &fabric, FABRIC)), 400);
         assert_eq!(code!(cuMemImportFromShareableHandle(&mut 0u64, 0, FD)), 999);
     });
 }
@@ -104,18 +89,12 @@ fn misuse_gets_the_drivers_codes() {
             get!(cuMemAddressReserve(3 * CHUNK, 0, 0, 0)),
         );
         assert_eq!(code!(cuMemCreate(&mut 0u64, MIB, &properties(0), 0)), 1);
-        assert_eq!(
-            code!(cuMemExportToShareableHandle(&mut 0u64, handle, FD, 0)),
-            1
-        );
+        assert_eq!(code!(cuMemExportToShareableHandle(&mut 0u64, handle, FD, 0)), 1);
         assert_eq!(code!(cuMemMap(base, CHUNK, CHUNK, handle, 0)), 801);
         ok!(cuMemMap(base, 2 * CHUNK, 0, handle, 0));
         assert_eq!(code!(cuMemMap(base + CHUNK, 2 * CHUNK, 0, handle, 0)), 1);
         assert_eq!(code!(cuMemSetAccess(base, 3 * CHUNK, &read_write(0), 1)), 1);
-        assert_eq!(
-            code!(cuMemSetAccess(base, 2 * CHUNK, &read_write(1), 1)),
-            101
-        );
+        assert_eq!(code!(cuMemSetAccess(base, 2 * CHUNK, &read_write(1), 1)), 101);
         ok!(cuMemSetAccess(base, 2 * CHUNK, &[1u32, 0, 1], 1));
         assert_eq!(byte_at(base), 0);
         assert_eq!(code!(cuMemsetD8_v2(base, 0, 1)), 1);
@@ -127,12 +106,7 @@ fn misuse_gets_the_drivers_codes() {
     });
     expect(
         &machine,
-        &[
-            "no such access",
-            "not whole mappings",
-            "unmapped reservation",
-            "released already",
-        ],
+        &["no such access", "not whole mappings", "unmapped reservation", "released already"],
     );
 }
 
@@ -141,10 +115,7 @@ fn fabric_can_be_advertised_and_yet_refused() {
     solo("fabric=not_permitted", || {
         enter(0);
         assert_eq!(get!(cuDeviceGetAttribute(128, 0)), 1);
-        assert_eq!(
-            code!(cuMemCreate(&mut 0u64, CHUNK, &properties(FD | FABRIC), 0)),
-            800
-        );
+        assert_eq!(code!(cuMemCreate(&mut 0u64, CHUNK, &properties(FD | FABRIC), 0)), 800);
     });
 }
 
@@ -160,10 +131,7 @@ fn a_fabric_mapping_can_fault_once_its_exporter_is_dead() {
     };
     pair("fabric_faults_after_death", exporter, |wire| {
         enter(0);
-        let address = map(
-            get!(cuMemImportFromShareableHandle(&wire.receive(), FABRIC)),
-            CHUNK,
-        );
+        let address = map(get!(cuMemImportFromShareableHandle(&wire.receive(), FABRIC)), CHUNK);
         assert_eq!(byte_at(address), 3);
         wire.meet();
         eventually(|| code!(cuMemcpyDtoH_v2(&mut 0u8, address, 1)) == 700);

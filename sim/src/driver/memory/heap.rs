@@ -50,9 +50,7 @@ impl Heaps {
     }
 
     pub(super) fn parent(&self, address: u64) -> Option<Parent> {
-        self.allocations
-            .get(&address)
-            .map(|allocation| allocation.parent)
+        self.allocations.get(&address).map(|allocation| allocation.parent)
     }
 
     /// A pool reuses what its exporter freed, whoever still maps it.
@@ -64,21 +62,10 @@ impl Heaps {
         size: u64,
     ) -> Outcome<Hold> {
         let size = size.checked_next_multiple_of(PAGE).ok_or(OUT_OF_MEMORY)?;
-        let recycled = self
-            .freed_early
-            .remove(&(parent, size))
-            .and_then(|block| driver.store.hold(block));
+        let recycled =
+            self.freed_early.remove(&(parent, size)).and_then(|block| driver.store.hold(block));
         recycled.map_or_else(
-            || {
-                new_block(
-                    driver,
-                    Description {
-                        gpu: gpu as u64,
-                        size,
-                        ..Description::default()
-                    },
-                )
-            },
+            || new_block(driver, Description { gpu: gpu as u64, size, ..Description::default() }),
             Ok,
         )
     }
@@ -94,9 +81,8 @@ impl Memory {
         access: Access,
     ) -> Outcome<u64> {
         let (is_small, granules) = (facts.size <= SMALL, facts.size.div_ceil(GRANULE));
-        let shared = is_small
-            .then(|| self.heaps.room.entry(parent).or_default().take(granules))
-            .flatten();
+        let shared =
+            is_small.then(|| self.heaps.room.entry(parent).or_default().take(granules)).flatten();
         let address = match shared {
             Some(granule) => granule_address(granule),
             None => {
@@ -112,21 +98,9 @@ impl Memory {
                 window
             }
         };
-        let placement = self.space.place(
-            driver,
-            address - address % PAGE,
-            address % PAGE,
-            facts,
-            access,
-        )?;
-        self.heaps.allocations.insert(
-            address,
-            Allocation {
-                placement,
-                parent,
-                share: None,
-            },
-        );
+        let placement =
+            self.space.place(driver, address - address % PAGE, address % PAGE, facts, access)?;
+        self.heaps.allocations.insert(address, Allocation { placement, parent, share: None });
         driver.resources().allocations.add(1);
         // The handle of an earlier allocation here opens this one, even if it is never exported.
         if matches!(parent, Parent::Context(_)) && self.heaps.aliases.contains_key(&address) {
@@ -142,11 +116,7 @@ impl Memory {
         address: u64,
         pool: u64,
     ) -> Outcome<&Hold> {
-        let allocation = self
-            .heaps
-            .allocations
-            .get_mut(&address)
-            .ok_or(INVALID_VALUE)?;
+        let allocation = self.heaps.allocations.get_mut(&address).ok_or(INVALID_VALUE)?;
         let Placement { window, size, .. } = allocation.placement;
         let block = self.space.block(window);
         let (gpu, block, offset) = (block.description().gpu, block.reference.0, address - window);
@@ -160,38 +130,23 @@ impl Memory {
             pool,
             ..Description::default()
         };
-        let share = allocation
-            .share
-            .take()
-            .map_or_else(|| driver.store.create(description), Ok)?;
+        let share = allocation.share.take().map_or_else(|| driver.store.create(description), Ok)?;
         Ok(allocation.share.insert(share))
     }
 
     /// A record that stays with `address`, and now names the allocation there.
     pub(super) fn alias(&mut self, driver: &'static Driver, address: u64) -> Outcome<&Hold> {
         let share = self.share(driver, address, 0)?.reference;
-        let create = || {
-            driver.store.create(Description {
-                kind: kind::ALIAS,
-                ..Description::default()
-            })
-        };
-        let alias = self
-            .heaps
-            .aliases
-            .remove(&address)
-            .map_or_else(create, Ok)?;
+        let create =
+            || driver.store.create(Description { kind: kind::ALIAS, ..Description::default() });
+        let alias = self.heaps.aliases.remove(&address).map_or_else(create, Ok)?;
         alias.record().target.store(share.0, SeqCst);
         Ok(self.heaps.aliases.entry(address).or_insert(alias))
     }
 
     /// Tells whether there was such an allocation.
     pub(super) fn free_own(&mut self, driver: &Driver, address: u64, verb: &str) -> bool {
-        let Some(Allocation {
-            placement,
-            parent,
-            share,
-        }) = self.heaps.allocations.remove(&address)
+        let Some(Allocation { placement, parent, share }) = self.heaps.allocations.remove(&address)
         else {
             return false;
         };
@@ -199,9 +154,9 @@ impl Memory {
         let (block, block_size) = (block.reference, block.description().size);
         let is_early = share.is_some_and(|share| share.withdraw());
         if is_early {
-            driver.link.early_free(format_args!(
-                "{verb} {address:#x} while an importer had it open"
-            ));
+            driver
+                .link
+                .early_free(format_args!("{verb} {address:#x} while an importer had it open"));
         }
         let emptied = self.space.unplace(driver, placement, verb);
         if placement.size <= SMALL {
@@ -242,9 +197,7 @@ impl Driver {
     /// Frees an allocation or imported pool pointer, provided that it still has this buffer id.
     pub(in crate::driver) fn free_buffer(&self, address: u64, buffer_id: u64) -> Outcome {
         let mut memory = self.memory();
-        if self
-            .facts(address)
-            .is_none_or(|facts| facts.buffer_id != buffer_id)
+        if self.facts(address).is_none_or(|facts| facts.buffer_id != buffer_id)
             || !memory.is_freeable(address)
         {
             return Err(bad_free(self, address));
@@ -295,9 +248,7 @@ pub fn free_async(driver: &'static Driver, address: u64, stream: u64) -> Outcome
     if address == 0 {
         return Ok(());
     }
-    let facts = driver
-        .facts(address)
-        .filter(|_| driver.memory().is_freeable(address));
+    let facts = driver.facts(address).filter(|_| driver.memory().is_freeable(address));
     let buffer_id = facts.ok_or_else(|| bad_free(driver, address))?.buffer_id;
     if lane.is_idle() {
         driver.free_buffer(address, buffer_id)

@@ -49,21 +49,11 @@ impl Driver {
         origin: Origin,
         memory: Option<Map>,
     ) -> Outcome {
-        let (context, end) = (
-            self.current()?,
-            start.checked_add(size).ok_or(INVALID_VALUE)?,
-        );
+        let (context, end) = (self.current()?, start.checked_add(size).ok_or(INVALID_VALUE)?);
         let space = &mut self.memory().space;
-        require(
-            self.host.find(start, end).is_none(),
-            HOST_MEMORY_ALREADY_REGISTERED,
-        )?;
+        require(self.host.find(start, end).is_none(), HOST_MEMORY_ALREADY_REGISTERED)?;
         let facts = Facts {
-            kind: if origin == Origin::Managed {
-                kind::MANAGED
-            } else {
-                kind::HOST
-            },
+            kind: if origin == Origin::Managed { kind::MANAGED } else { kind::HOST },
             start,
             size,
             bytes: start,
@@ -81,15 +71,7 @@ impl Driver {
             .0
             .write()
             .unwrap_or_else(PoisonError::into_inner)
-            .insert(
-                start,
-                Range {
-                    end,
-                    region,
-                    origin,
-                    memory,
-                },
-            );
+            .insert(start, Range { end, region, origin, memory });
         self.resources().host_allocations.add(1);
         Ok(())
     }
@@ -97,13 +79,8 @@ impl Driver {
     pub(super) fn remove_host_range(&self, start: u64, origin: Origin) -> Outcome {
         let space = &mut self.memory().space;
         let mut ranges = self.host.0.write().unwrap_or_else(PoisonError::into_inner);
-        let is_known = ranges
-            .get(&start)
-            .is_some_and(|range| range.origin == origin);
-        let range = is_known
-            .then(|| ranges.remove(&start))
-            .flatten()
-            .ok_or(INVALID_VALUE)?;
+        let is_known = ranges.get(&start).is_some_and(|range| range.origin == origin);
+        let range = is_known.then(|| ranges.remove(&start)).flatten().ok_or(INVALID_VALUE)?;
         if !space.remove_region(self, range.region, "freed") {
             // A running copy must not crash the test that is about to report it.
             std::mem::forget(range.memory);
@@ -136,11 +113,7 @@ pub fn allocate_managed(driver: &Driver, out: Ptr<u64>, size: u64, flags: u32) -
 }
 
 pub fn free_pinned(driver: &Driver, address: u64) -> Outcome {
-    if address == 0 {
-        Ok(())
-    } else {
-        driver.remove_host_range(address, Origin::Pinned)
-    }
+    if address == 0 { Ok(()) } else { driver.remove_host_range(address, Origin::Pinned) }
 }
 
 pub fn register(driver: &Driver, address: u64, size: u64, flags: u32) -> Outcome {
@@ -152,17 +125,12 @@ pub fn register(driver: &Driver, address: u64, size: u64, flags: u32) -> Outcome
 }
 
 pub fn unregister(driver: &Driver, address: u64) -> Outcome {
-    driver
-        .remove_host_range(address, Origin::Registered)
-        .or(Err(HOST_MEMORY_NOT_REGISTERED))
+    driver.remove_host_range(address, Origin::Registered).or(Err(HOST_MEMORY_NOT_REGISTERED))
 }
 
 pub fn device_pointer(driver: &Driver, out: Ptr<u64>, address: u64, flags: u32) -> Outcome {
     require(
-        flags == 0
-            && driver
-                .facts(address)
-                .is_some_and(|facts| facts.kind == kind::HOST),
+        flags == 0 && driver.facts(address).is_some_and(|facts| facts.kind == kind::HOST),
         INVALID_VALUE,
     )?;
     out.set(address)

@@ -79,14 +79,7 @@ impl Memory {
         facts: Facts,
         access: Access,
     ) -> Outcome<u64> {
-        let Description {
-            block,
-            offset,
-            size,
-            creator,
-            address: origin,
-            ..
-        } = share.description();
+        let Description { block, offset, size, creator, address: origin, .. } = share.description();
         let is_small = size <= SMALL;
         let neighbours = self.imports.windows.get(&(parent, block)).copied();
         let window = match neighbours
@@ -100,8 +93,7 @@ impl Memory {
             )?,
         };
         let placement =
-            self.space
-                .place(driver, window, offset, Facts { size, ..facts }, access)?;
+            self.space.place(driver, window, offset, Facts { size, ..facts }, access)?;
         let (imports, address) = (&mut self.imports, placement.address);
         if is_small {
             imports.windows.insert((parent, block), window);
@@ -110,38 +102,19 @@ impl Memory {
             imports.by_origin.insert((scope, creator, origin), address);
         }
         imports.by_share.insert((scope, share.reference), address);
-        imports.by_address.insert(
-            address,
-            Import {
-                opens: 1,
-                parent,
-                placement,
-                scope,
-                share,
-            },
-        );
+        imports.by_address.insert(address, Import { opens: 1, parent, placement, scope, share });
         counter(driver, parent).add(1);
         Ok(address)
     }
 
     pub(super) fn close_import(&mut self, driver: &Driver, address: u64, verb: &str) {
         let imports = &mut self.imports;
-        let Some(Import {
-            parent,
-            placement,
-            scope,
-            share,
-            ..
-        }) = imports.by_address.remove(&address)
+        let Some(Import { parent, placement, scope, share, .. }) =
+            imports.by_address.remove(&address)
         else {
             return;
         };
-        let Description {
-            block,
-            creator,
-            address: origin,
-            ..
-        } = share.description();
+        let Description { block, creator, address: origin, .. } = share.description();
         imports.by_share.remove(&(scope, share.reference));
         imports.by_origin.remove(&(scope, creator, origin));
         if self.space.unplace(driver, placement, verb)

@@ -39,10 +39,7 @@ fn hold_share(driver: &'static Driver, handle: Opaque) -> Outcome<Hold> {
             .ok_or(INVALID_HANDLE)?;
     }
     let description = share.description();
-    require(
-        description.kind == kind::SHARE && description.pool == 0,
-        INVALID_VALUE,
-    )?;
+    require(description.kind == kind::SHARE && description.pool == 0, INVALID_VALUE)?;
     let same_pid =
         driver.config.equal_pids_refused && description.pid == u64::from(std::process::id());
     require(!share.is_own() && !same_pid, INVALID_CONTEXT)?;
@@ -57,9 +54,7 @@ pub fn open(driver: &'static Driver, out: Ptr<u64>, handle: Opaque, flags: u32) 
     let description = share.description();
     let ordinal = driver.ordinal_of_import(description.gpu)? as u64;
     require(
-        driver
-            .config
-            .are_peers(context.gpu(), description.gpu as usize),
+        driver.config.are_peers(context.gpu(), description.gpu as usize),
         PEER_ACCESS_UNSUPPORTED,
     )?;
 
@@ -75,14 +70,8 @@ pub fn open(driver: &'static Driver, out: Ptr<u64>, handle: Opaque, flags: u32) 
         return out.set(memory.open_import(driver, share, parent, scope, facts, Access::ALL)?);
     };
     let is_stale = memory.imports.find(scope, &share).is_none();
-    require(
-        !is_stale || driver.config.stale_open_gives_old_memory,
-        ALREADY_MAPPED,
-    )?;
-    let import = memory
-        .imports
-        .get_mut(address)
-        .filter(|import| import.parent == parent);
+    require(!is_stale || driver.config.stale_open_gives_old_memory, ALREADY_MAPPED)?;
+    let import = memory.imports.get_mut(address).filter(|import| import.parent == parent);
     import
         .ok_or_else(|| {
             driver.misuse(
@@ -96,10 +85,9 @@ pub fn open(driver: &'static Driver, out: Ptr<u64>, handle: Opaque, flags: u32) 
 
 pub fn close(driver: &Driver, address: u64) -> Outcome {
     let context = driver.current().map_err(|code| match code {
-        INVALID_CONTEXT => driver.misuse(
-            code,
-            format_args!("closed {address:#x} with no current context"),
-        ),
+        INVALID_CONTEXT => {
+            driver.misuse(code, format_args!("closed {address:#x} with no current context"))
+        }
         _ => code,
     })?;
     let mut memory = driver.memory();
@@ -114,10 +102,8 @@ pub fn close(driver: &Driver, address: u64) -> Outcome {
         ));
     };
     if import.parent != Parent::Context(context.handle()) {
-        return Err(driver.misuse(
-            INVALID_CONTEXT,
-            format_args!("closed {address:#x} in the wrong context"),
-        ));
+        return Err(driver
+            .misuse(INVALID_CONTEXT, format_args!("closed {address:#x} in the wrong context")));
     }
     import.opens -= 1;
     if import.opens == 0 || driver.config.one_close_unmaps_all {

@@ -65,18 +65,9 @@ impl Memory {
 
 /// Makes physical memory of at least `description.size` bytes.
 fn new_block(driver: &'static Driver, description: Description) -> Outcome<Hold> {
-    let size = description
-        .size
-        .checked_next_multiple_of(PAGE)
-        .ok_or(OUT_OF_MEMORY)?;
-    driver
-        .store
-        .check_room(description.gpu as usize, size, driver.config.memory)?;
-    driver.store.create(Description {
-        kind: kind::BLOCK,
-        size,
-        ..description
-    })
+    let size = description.size.checked_next_multiple_of(PAGE).ok_or(OUT_OF_MEMORY)?;
+    driver.store.check_room(description.gpu as usize, size, driver.config.memory)?;
+    driver.store.create(Description { kind: kind::BLOCK, size, ..description })
 }
 
 /// Applies access descriptors to memory that is on `gpu`.
@@ -85,10 +76,7 @@ fn grant(driver: &Driver, access: Access, gpu: u64, grants: &[AccessDesc]) -> Ou
     grants.iter().try_fold(access, |access, grant| {
         let user = driver.gpu_at(grant.location)?;
         require(matches!(grant.flags, 0 | 1 | 3), INVALID_VALUE)?;
-        require(
-            grant.flags == 0 || driver.config.are_peers(user, gpu as usize),
-            INVALID_DEVICE,
-        )?;
+        require(grant.flags == 0 || driver.config.are_peers(user, gpu as usize), INVALID_DEVICE)?;
         Ok(access.with_flags(user, grant.flags))
     })
 }

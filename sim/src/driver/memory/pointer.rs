@@ -31,9 +31,7 @@ impl Driver {
     #[inline]
     pub(in crate::driver) fn region_at(&self, address: u64) -> Option<&Region> {
         self.table.find(address).or_else(|| {
-            self.host
-                .find(address, address.checked_add(1)?)
-                .map(|index| self.table.region(index))
+            self.host.find(address, address.checked_add(1)?).map(|index| self.table.region(index))
         })
     }
 
@@ -64,8 +62,7 @@ fn answer(driver: &Driver, facts: &Facts, attribute: u32, address: u64, out: Ptr
         attribute::BUFFER_ID => wide.set(facts.buffer_id),
         attribute::IS_MANAGED => narrow.set((facts.kind == kind::MANAGED).into()),
         attribute::DEVICE_ORDINAL => {
-            out.cast()
-                .set(if is_known { facts.ordinal as i32 } else { -2 })
+            out.cast().set(if is_known { facts.ordinal as i32 } else { -2 })
         }
         attribute::IS_LEGACY_IPC_CAPABLE => narrow
             .set((facts.kind == kind::LEGACY && !driver.config.legacy_capable_reads_false).into()),
@@ -84,9 +81,7 @@ fn answer(driver: &Driver, facts: &Facts, attribute: u32, address: u64, out: Ptr
 
 fn access_flags(driver: &Driver, address: u64) -> Outcome<u32> {
     let gpu = driver.current()?.gpu();
-    Ok(driver
-        .locate(address)
-        .map_or(0, |(region, _)| region.access().flags(gpu)))
+    Ok(driver.locate(address).map_or(0, |(region, _)| region.access().flags(gpu)))
 }
 
 pub fn attribute(driver: &Driver, out: Ptr<u8>, attribute: u32, address: u64) -> Outcome {
@@ -94,10 +89,7 @@ pub fn attribute(driver: &Driver, out: Ptr<u8>, attribute: u32, address: u64) ->
         driver.current()?;
     }
     let facts = driver.facts(address).ok_or(INVALID_VALUE)?;
-    require(
-        attribute != attribute::HOST_POINTER || facts.kind >= kind::HOST,
-        INVALID_VALUE,
-    )?;
+    require(attribute != attribute::HOST_POINTER || facts.kind >= kind::HOST, INVALID_VALUE)?;
     answer(driver, &facts, attribute, address, out)
 }
 
@@ -109,10 +101,8 @@ pub fn attributes(
     address: u64,
 ) -> Outcome {
     let facts = driver.facts(address).unwrap_or_default();
-    for (&attribute, &out) in attributes
-        .slice(count as usize)?
-        .iter()
-        .zip(outs.slice(count as usize)?)
+    for (&attribute, &out) in
+        attributes.slice(count as usize)?.iter().zip(outs.slice(count as usize)?)
     {
         // The plural call's documentation does not list the later ones.
         require(attribute <= attribute::POOL, INVALID_VALUE)?;
@@ -123,14 +113,8 @@ pub fn attributes(
 
 /// Synchronous calls always finish before they return here, so the one settable flag is always on.
 pub fn set_attribute(driver: &Driver, value: Ptr<u8>, attribute: u32, address: u64) -> Outcome {
-    require(
-        attribute == attribute::SYNC_MEMOPS && !value.is_null(),
-        INVALID_VALUE,
-    )?;
-    require(
-        driver.facts(address).ok_or(INVALID_VALUE)?.kind != kind::VMM,
-        NOT_SUPPORTED,
-    )
+    require(attribute == attribute::SYNC_MEMOPS && !value.is_null(), INVALID_VALUE)?;
+    require(driver.facts(address).ok_or(INVALID_VALUE)?.kind != kind::VMM, NOT_SUPPORTED)
 }
 
 pub fn address_range(driver: &Driver, base: Ptr<u64>, size: Ptr<u64>, address: u64) -> Outcome {
@@ -151,10 +135,7 @@ pub fn managed_attribute(
     _size: u64,
 ) -> Outcome {
     require(
-        out_size == 4
-            && driver
-                .facts(address)
-                .is_some_and(|facts| facts.kind == kind::MANAGED),
+        out_size == 4 && driver.facts(address).is_some_and(|facts| facts.kind == kind::MANAGED),
         INVALID_VALUE,
     )?;
     require(matches!(attribute, 2 | 4), NOT_SUPPORTED)?;

@@ -54,10 +54,8 @@ impl Pool {
     }
 
     fn facts(&self, handle: u64) -> Facts {
-        let handle_types = self
-            .record
-            .as_ref()
-            .map_or(0, |record| record.description().handle_types);
+        let handle_types =
+            self.record.as_ref().map_or(0, |record| record.description().handle_types);
         Facts {
             kind: table::kind::POOL,
             pool: handle,
@@ -97,10 +95,7 @@ impl Pools {
     }
 
     fn get(&mut self, driver: &Driver, handle: u64) -> Outcome<&mut Pool> {
-        let pool = self
-            .pools
-            .get_mut(&handle)
-            .filter(|pool| pool.references > 0);
+        let pool = self.pools.get_mut(&handle).filter(|pool| pool.references > 0);
         pool.ok_or_else(|| {
             driver.misuse(
                 INVALID_VALUE,
@@ -119,19 +114,13 @@ impl Pools {
 
     /// Tells whether that was the end of the pool.
     pub fn lose_member(&mut self, handle: u64, region: u32) -> bool {
-        self.pools
-            .entry(handle)
-            .and_modify(|pool| _ = pool.members.remove(&region));
+        self.pools.entry(handle).and_modify(|pool| _ = pool.members.remove(&region));
         self.remove_if_unused(handle)
     }
 }
 
 pub fn create(driver: &'static Driver, out: Ptr<u64>, properties: Ptr<PoolProps>) -> Outcome {
-    let PoolProps {
-        kind,
-        handle_types,
-        location,
-    } = properties.get()?;
+    let PoolProps { kind, handle_types, location } = properties.get()?;
     require(kind == PINNED && !out.is_null(), INVALID_VALUE)?;
     let gpu = driver.gpu_at(location)?;
     driver.check_handle_types(handle_types)?;
@@ -142,28 +131,16 @@ pub fn create(driver: &'static Driver, out: Ptr<u64>, properties: Ptr<PoolProps>
         ..Description::default()
     })?;
     driver.resources().pools.add(1);
-    out.set(
-        driver
-            .memory()
-            .pools
-            .add(Pool::on(gpu, location.id as usize, Some(record))),
-    )
+    out.set(driver.memory().pools.add(Pool::on(gpu, location.id as usize, Some(record))))
 }
 
 pub fn destroy(driver: &Driver, handle: u64) -> Outcome {
     let pools = &mut driver.memory().pools;
     let pool = pools.get(driver, handle)?;
-    let (record, ordinal) = (
-        pool.record.as_ref().ok_or(INVALID_VALUE)?.reference,
-        pool.ordinal,
-    );
+    let (record, ordinal) = (pool.record.as_ref().ok_or(INVALID_VALUE)?.reference, pool.ordinal);
     pool.references -= 1;
-    if pool.is_imported {
-        &driver.resources().imported_pools
-    } else {
-        &driver.resources().pools
-    }
-    .sub(1);
+    if pool.is_imported { &driver.resources().imported_pools } else { &driver.resources().pools }
+        .sub(1);
     if pool.is_imported && pool.references == 0 {
         pools.imported.remove(&record);
     }
@@ -175,25 +152,11 @@ pub fn destroy(driver: &Driver, handle: u64) -> Outcome {
 }
 
 pub fn default_of_device(driver: &Driver, out: Ptr<u64>, device: i32) -> Outcome {
-    out.set(
-        *driver
-            .memory()
-            .pools
-            .defaults
-            .get(device as usize)
-            .ok_or(INVALID_DEVICE)?,
-    )
+    out.set(*driver.memory().pools.defaults.get(device as usize).ok_or(INVALID_DEVICE)?)
 }
 
 pub fn current_of_device(driver: &Driver, out: Ptr<u64>, device: i32) -> Outcome {
-    out.set(
-        *driver
-            .memory()
-            .pools
-            .currents
-            .get(device as usize)
-            .ok_or(INVALID_DEVICE)?,
-    )
+    out.set(*driver.memory().pools.currents.get(device as usize).ok_or(INVALID_DEVICE)?)
 }
 
 pub fn set_current_of_device(driver: &Driver, device: i32, handle: u64) -> Outcome {
@@ -210,9 +173,7 @@ pub fn set_access(driver: &Driver, handle: u64, grants: Ptr<AccessDesc>, count: 
     let access = grant(driver, pool.access, pool.gpu as u64, grants.slice(count)?)?;
     require(access.flags(pool.gpu) == READ_WRITE, INVALID_DEVICE)?;
     if std::mem::replace(&mut pool.access, access).0 != access.0 {
-        pool.members
-            .iter()
-            .for_each(|&region| driver.table.region(region).set_access(access));
+        pool.members.iter().for_each(|&region| driver.table.region(region).set_access(access));
     }
     Ok(())
 }
@@ -225,10 +186,7 @@ pub fn access(driver: &Driver, out: Ptr<u32>, handle: u64, location: Ptr<Locatio
 /// The attributes tune how much a pool keeps in reserve, and a simulated one keeps nothing.
 pub fn set_attribute(driver: &Driver, handle: u64, attribute: u32, value: Ptr<u8>) -> Outcome {
     driver.memory().pools.get(driver, handle)?;
-    require(
-        matches!(attribute, 1..=4 | 6 | 8) && !value.is_null(),
-        INVALID_VALUE,
-    )
+    require(matches!(attribute, 1..=4 | 6 | 8) && !value.is_null(), INVALID_VALUE)
 }
 
 pub fn trim(driver: &Driver, handle: u64, _keep: u64) -> Outcome {
@@ -237,10 +195,7 @@ pub fn trim(driver: &Driver, handle: u64, _keep: u64) -> Outcome {
 
 impl Memory {
     fn gain_member(&mut self, driver: &Driver, handle: u64, address: u64) -> Outcome<u64> {
-        self.pools
-            .get(driver, handle)?
-            .members
-            .insert(driver.table.index_at(address).unwrap_or(0));
+        self.pools.get(driver, handle)?.members.insert(driver.table.index_at(address).unwrap_or(0));
         Ok(address)
     }
 }
@@ -259,14 +214,7 @@ pub fn allocate(
     if size == 0 {
         return out.set(0);
     }
-    let (gpu, facts, access) = (
-        pool.gpu,
-        Facts {
-            size,
-            ..pool.facts(handle)
-        },
-        pool.access,
-    );
+    let (gpu, facts, access) = (pool.gpu, Facts { size, ..pool.facts(handle) }, pool.access);
     let address = memory.allocate(driver, Parent::Pool(handle), gpu, facts, access)?;
     out.set(memory.gain_member(driver, handle, address)?)
 }
@@ -311,10 +259,7 @@ pub fn import(
         })
     });
     pools.imported.insert(record, handle);
-    pools
-        .pools
-        .entry(handle)
-        .and_modify(|pool| pool.references += 1);
+    pools.pools.entry(handle).and_modify(|pool| pool.references += 1);
     driver.resources().imported_pools.add(1);
     out.set(handle)
 }
@@ -335,20 +280,12 @@ pub fn import_pointer(
     pointer: Ptr<Opaque>,
 ) -> Outcome {
     out.check()?;
-    let share = driver
-        .store
-        .hold_opaque(pointer.get()?)
-        .or(Err(INVALID_VALUE))?;
+    let share = driver.store.hold_opaque(pointer.get()?).or(Err(INVALID_VALUE))?;
     let mut memory = driver.memory();
     let pool = memory.pools.get(driver, handle)?;
-    let is_its_pool = pool
-        .record
-        .as_ref()
-        .is_some_and(|record| record.reference.0 == share.description().pool);
-    require(
-        pool.is_imported && is_its_pool && !share.is_withdrawn(),
-        INVALID_VALUE,
-    )?;
+    let is_its_pool =
+        pool.record.as_ref().is_some_and(|record| record.reference.0 == share.description().pool);
+    require(pool.is_imported && is_its_pool && !share.is_withdrawn(), INVALID_VALUE)?;
     let (facts, access) = (pool.facts(handle), pool.access);
     // A repeat gives the same address and is not counted.
     let address = match memory.imports.find(handle, &share) {

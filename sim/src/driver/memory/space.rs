@@ -64,21 +64,17 @@ impl Space {
     }
 
     pub fn unreserve(&mut self, driver: &Driver, address: u64, size: u64) {
-        self.pages
-            .give((address - driver.table.base) / PAGE, size.div_ceil(PAGE));
+        self.pages.give((address - driver.table.base) / PAGE, size.div_ceil(PAGE));
     }
 
     /// Makes a region under a new buffer id.
     pub fn add_region(&mut self, driver: &Driver, facts: Facts, access: Access) -> Outcome<u32> {
         let index = self.regions.take(1).ok_or(OUT_OF_MEMORY)? as u32;
         self.last_buffer_id += 1;
-        driver.table.region(index).publish(
-            &Facts {
-                buffer_id: self.last_buffer_id,
-                ..facts
-            },
-            access,
-        );
+        driver
+            .table
+            .region(index)
+            .publish(&Facts { buffer_id: self.last_buffer_id, ..facts }, access);
         if facts.kind < kind::HOST {
             driver.table.set(facts.start, facts.size, index);
         }
@@ -88,9 +84,7 @@ impl Space {
     /// Ends a region, and tells whether it was idle. `verb` names the deed if it was not.
     pub fn remove_region(&mut self, driver: &Driver, index: u32, verb: &str) -> bool {
         let region = driver.table.region(index);
-        let Facts {
-            start, size, kind, ..
-        } = region.facts.load();
+        let Facts { start, size, kind, .. } = region.facts.load();
         if kind < kind::HOST {
             driver.table.set(start, size, 0);
         }
@@ -110,23 +104,11 @@ impl Space {
         let size = block.description().size;
         let address = self.reserve(driver, size, PAGE)?;
         let fine_table = divided
-            .then(|| {
-                self.fine_tables
-                    .take(1)
-                    .map(|index| index as u32)
-                    .ok_or(OUT_OF_MEMORY)
-            })
+            .then(|| self.fine_tables.take(1).map(|index| index as u32).ok_or(OUT_OF_MEMORY))
             .transpose();
         let fine_table = fine_table.inspect_err(|_| self.unreserve(driver, address, size))?;
         driver.table.divide(address, fine_table);
-        self.windows.insert(
-            address,
-            Window {
-                block,
-                fine_table,
-                users: 0,
-            },
-        );
+        self.windows.insert(address, Window { block, fine_table, users: 0 });
         Ok(address)
     }
 
@@ -155,24 +137,15 @@ impl Space {
             ..facts
         };
         let region = self.add_region(driver, facts, access)?;
-        self.windows
-            .entry(window)
-            .and_modify(|window| window.users += 1);
-        Ok(Placement {
-            window,
-            region,
-            address,
-            size,
-        })
+        self.windows.entry(window).and_modify(|window| window.users += 1);
+        Ok(Placement { window, region, address, size })
     }
 
     /// Tells whether that closed the window.
     pub fn unplace(&mut self, driver: &Driver, placement: Placement, verb: &str) -> bool {
         self.remove_region(driver, placement.region, verb);
-        let window = self
-            .windows
-            .get_mut(&placement.window)
-            .expect("a placement keeps its window open");
+        let window =
+            self.windows.get_mut(&placement.window).expect("a placement keeps its window open");
         window.users -= 1;
         if window.users > 0 {
             return false;

@@ -121,10 +121,7 @@ impl Region {
     }
 
     pub fn publish(&self, facts: &Facts, access: Access) {
-        self.facts.store(&Facts {
-            buffer_id: 0,
-            ..*facts
-        });
+        self.facts.store(&Facts { buffer_id: 0, ..*facts });
         self.set_access(access);
         self.end.store(facts.start + facts.size, Relaxed);
         self.facts.buffer_id.store(facts.buffer_id, Release);
@@ -140,10 +137,7 @@ impl Region {
 
     pub fn pin(&'static self, buffer_id: u64) -> Pin {
         self.busy.fetch_add(1, SeqCst);
-        Pin {
-            region: self,
-            buffer_id,
-        }
+        Pin { region: self, buffer_id }
     }
 }
 
@@ -189,9 +183,7 @@ impl Table {
 
     #[inline]
     fn page(&self, address: u64) -> Option<&AtomicU32> {
-        self.entries
-            .pages
-            .get((address.wrapping_sub(self.base) / PAGE) as usize)
+        self.entries.pages.get((address.wrapping_sub(self.base) / PAGE) as usize)
     }
 
     #[inline]
@@ -225,16 +217,15 @@ impl Table {
     pub fn count_permitted(&self, addresses: &[u64], lens: &[u64], need: Access) -> usize {
         let (base, entries) = (self.base, &*self.entries);
         let is_permitted = |&(&address, &len): &(&u64, &u64)| {
-            let page = entries
-                .pages
-                .get((address.wrapping_sub(base) / PAGE) as usize);
-            page.and_then(|entry| entries.regions.get(entry.load(Acquire) as usize))
-                .is_some_and(|region| {
+            let page = entries.pages.get((address.wrapping_sub(base) / PAGE) as usize);
+            page.and_then(|entry| entries.regions.get(entry.load(Acquire) as usize)).is_some_and(
+                |region| {
                     // The address is far from wrapping, and so is the length after this test.
                     len.wrapping_sub(1) < PAGES * PAGE
                         && address + len <= region.end.load(Relaxed)
                         && region.access().0 & need.0 == need.0
-                })
+                },
+            )
         };
         addresses.iter().zip(lens).take_while(is_permitted).count()
     }
@@ -250,16 +241,12 @@ impl Table {
     }
 
     pub fn is_vacant(&self, start: u64, size: u64) -> bool {
-        self.entries(start, size)
-            .iter()
-            .all(|entry| entry.load(Relaxed) == 0)
+        self.entries(start, size).iter().all(|entry| entry.load(Relaxed) == 0)
     }
 
     /// Points a range at a region, or with zero at none.
     pub fn set(&self, start: u64, size: u64, region: u32) {
-        self.entries(start, size)
-            .iter()
-            .for_each(|entry| entry.store(region, Release));
+        self.entries(start, size).iter().for_each(|entry| entry.store(region, Release));
     }
 
     /// Gives the page at `address` a finer table, or takes it away.

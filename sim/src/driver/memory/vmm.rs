@@ -41,23 +41,13 @@ impl Vmm {
     fn add(&mut self, driver: &Driver, block: Shareable) -> u64 {
         self.handles_made += 1;
         let handle = HANDLE_BASE + self.handles_made * 16;
-        self.handles.insert(
-            handle,
-            Physical {
-                block,
-                references: 1,
-                mappings: 0,
-            },
-        );
+        self.handles.insert(handle, Physical { block, references: 1, mappings: 0 });
         driver.resources().vmm_handles.add(1);
         handle
     }
 
     fn physical(&mut self, driver: &Driver, handle: u64) -> Outcome<&mut Physical> {
-        let physical = self
-            .handles
-            .get_mut(&handle)
-            .filter(|physical| physical.references > 0);
+        let physical = self.handles.get_mut(&handle).filter(|physical| physical.references > 0);
         physical.ok_or_else(|| {
             driver.misuse(
                 INVALID_VALUE,
@@ -79,14 +69,10 @@ impl Vmm {
     /// The chunks that make up exactly this range.
     fn tiling(&self, address: u64, size: u64) -> Option<Vec<Chunk>> {
         let end = address.checked_add(size)?;
-        let chunks: Vec<Chunk> = self
-            .chunks
-            .range(address..end)
-            .map(|(_, &chunk)| chunk)
-            .collect();
-        let reached = chunks.iter().try_fold(address, |next, chunk| {
-            (chunk.start == next).then_some(next + chunk.size)
-        })?;
+        let chunks: Vec<Chunk> = self.chunks.range(address..end).map(|(_, &chunk)| chunk).collect();
+        let reached = chunks
+            .iter()
+            .try_fold(address, |next, chunk| (chunk.start == next).then_some(next + chunk.size))?;
         (size != 0 && reached == end).then_some(chunks)
     }
 }
@@ -116,30 +102,17 @@ pub fn create(
 ) -> Outcome {
     let properties = properties.get()?;
     let gpu = gpu_of(driver, &properties)? as u64;
-    require(
-        size != 0 && size.is_multiple_of(PAGE) && flags == 0 && !out.is_null(),
-        INVALID_VALUE,
-    )?;
+    require(size != 0 && size.is_multiple_of(PAGE) && flags == 0 && !out.is_null(), INVALID_VALUE)?;
     driver.check_handle_types(properties.handle_types)?;
     let (handle_types, rdma) = (properties.handle_types.into(), properties.rdma.into());
-    let hold = new_block(
-        driver,
-        Description {
-            gpu,
-            size,
-            handle_types,
-            rdma,
-            ..Description::default()
-        },
-    )?;
-    out.set(driver.memory().vmm.add(
-        driver,
-        Shareable {
-            hold,
-            ordinal: properties.location.id as usize,
-            dies_with: 0,
-        },
-    ))
+    let hold =
+        new_block(driver, Description { gpu, size, handle_types, rdma, ..Description::default() })?;
+    out.set(
+        driver.memory().vmm.add(
+            driver,
+            Shareable { hold, ordinal: properties.location.id as usize, dies_with: 0 },
+        ),
+    )
 }
 
 pub fn release(driver: &Driver, handle: u64) -> Outcome {
@@ -170,10 +143,7 @@ pub fn properties(driver: &Driver, out: Ptr<AllocationProp>, handle: u64) -> Out
     out.set(AllocationProp {
         kind: PINNED,
         handle_types: description.handle_types as u32,
-        location: Location {
-            kind: Location::DEVICE,
-            id: block.ordinal as i32,
-        },
+        location: Location { kind: Location::DEVICE, id: block.ordinal as i32 },
         win32: 0,
         compression: 0,
         rdma: description.rdma as u8,
@@ -228,12 +198,7 @@ pub fn reserve(
 pub fn free_addresses(driver: &Driver, address: u64, size: u64) -> Outcome {
     let mut memory = driver.memory();
     if memory.vmm.reservations.get(&address) != Some(&size)
-        || memory
-            .vmm
-            .chunks
-            .range(address..address + size)
-            .next()
-            .is_some()
+        || memory.vmm.chunks.range(address..address + size).next().is_some()
     {
         return Err(driver.misuse(INVALID_VALUE, format_args!("freed {size} addresses at {address:#x}, which are not one whole, unmapped reservation")));
     }
@@ -257,22 +222,14 @@ pub fn map(
         size != 0 && size.is_multiple_of(PAGE) && address.is_multiple_of(PAGE) && flags == 0,
         INVALID_VALUE,
     )?;
-    let (&range_start, &range_size) = memory
-        .vmm
-        .reservations
-        .range(..=address)
-        .next_back()
-        .ok_or(INVALID_VALUE)?;
+    let (&range_start, &range_size) =
+        memory.vmm.reservations.range(..=address).next_back().ok_or(INVALID_VALUE)?;
     require(
         address.saturating_add(size) <= range_start + range_size
             && driver.table.is_vacant(address, size),
         INVALID_VALUE,
     )?;
-    let Shareable {
-        hold,
-        ordinal,
-        dies_with,
-    } = &memory.vmm.physical(driver, handle)?.block;
+    let Shareable { hold, ordinal, dies_with } = &memory.vmm.physical(driver, handle)?.block;
     let block = hold.description();
     require(size <= block.size, INVALID_VALUE)?;
     require(offset == 0 && size == block.size, NOT_SUPPORTED)?;
@@ -293,15 +250,7 @@ pub fn map(
         ..Facts::default()
     };
     let region = memory.space.add_region(driver, facts, Access::default())?;
-    memory.vmm.chunks.insert(
-        address,
-        Chunk {
-            start: address,
-            size,
-            handle,
-            region,
-        },
-    );
+    memory.vmm.chunks.insert(address, Chunk { start: address, size, handle, region });
     memory.vmm.update(handle, |physical| physical.mappings += 1);
     driver.resources().vmm_mappings.add(1);
     Ok(())
@@ -315,9 +264,7 @@ pub fn unmap(driver: &Driver, address: u64, size: u64) -> Outcome {
     for chunk in chunks {
         memory.space.remove_region(driver, chunk.region, "unmapped");
         memory.vmm.chunks.remove(&chunk.start);
-        memory
-            .vmm
-            .update(chunk.handle, |physical| physical.mappings -= 1);
+        memory.vmm.update(chunk.handle, |physical| physical.mappings -= 1);
         driver.resources().vmm_mappings.sub(1);
     }
     Ok(())
@@ -334,20 +281,11 @@ pub fn set_access(
     let change = |chunk: Chunk| {
         let (region, gpu) = (
             driver.table.region(chunk.region),
-            memory.vmm.handles[&chunk.handle]
-                .block
-                .hold
-                .description()
-                .gpu,
+            memory.vmm.handles[&chunk.handle].block.hold.description().gpu,
         );
         Ok((region, grant(driver, region.access(), gpu, grants)?))
     };
-    let changes = memory
-        .vmm
-        .tiling(address, size)
-        .ok_or(INVALID_VALUE)?
-        .into_iter()
-        .map(change);
+    let changes = memory.vmm.tiling(address, size).ok_or(INVALID_VALUE)?.into_iter().map(change);
     changes
         .collect::<Outcome<Vec<_>>>()?
         .into_iter()

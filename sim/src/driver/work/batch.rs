@@ -21,10 +21,7 @@ pub fn with_fail_index(
     failed: Ptr<usize>,
     stream: u64,
 ) -> Outcome {
-    require(
-        driver.config.driver_version >= since("cuMemcpyBatchAsync"),
-        NOT_SUPPORTED,
-    )?;
+    require(driver.config.driver_version >= since("cuMemcpyBatchAsync"), NOT_SUPPORTED)?;
     let mut at_fault = usize::MAX;
     let outcome = check_attributes(attributes, starts, runs, count)
         .and_then(|()| copy(driver, [to, from, lens], count, stream, &mut at_fault));
@@ -42,10 +39,7 @@ pub fn without_fail_index(
     runs: usize,
     stream: u64,
 ) -> Outcome {
-    require(
-        driver.config.driver_version >= since("cuMemcpyBatchAsync_v2"),
-        NOT_SUPPORTED,
-    )?;
+    require(driver.config.driver_version >= since("cuMemcpyBatchAsync_v2"), NOT_SUPPORTED)?;
     check_attributes(attributes, starts, runs, count)?;
     copy(driver, [to, from, lens], count, stream, &mut 0)
 }
@@ -63,10 +57,7 @@ fn check_attributes(
         INVALID_VALUE,
     )?;
     require(
-        attributes
-            .slice(runs)?
-            .iter()
-            .all(|run| (1..=3).contains(&run.source_order)),
+        attributes.slice(runs)?.iter().all(|run| (1..=3).contains(&run.source_order)),
         INVALID_VALUE,
     )
 }
@@ -87,11 +78,8 @@ fn copy(
             driver.config.max_batch
         ));
     }
-    let (to, from, lens) = (
-        columns[0].slice(count)?,
-        columns[1].slice(count)?,
-        columns[2].slice(count)?,
-    );
+    let (to, from, lens) =
+        (columns[0].slice(count)?, columns[1].slice(count)?, columns[2].slice(count)?);
     let is_instant = engine.is_instant();
     if is_instant
         && all_permitted(driver, to, lens, engine.write)
@@ -108,11 +96,7 @@ fn copy(
         });
         checked.inspect_err(|_| *at_fault = index)?;
     }
-    if is_instant {
-        Ok(())
-    } else {
-        plan.submit(engine.lane)
-    }
+    if is_instant { Ok(()) } else { plan.submit(engine.lane) }
 }
 
 /// The quick check of one side. False means only that the full one has to decide.
@@ -120,10 +104,8 @@ fn all_permitted(driver: &'static Driver, addresses: &[u64], lens: &[u64], need:
     // Finding host memory takes a lock, so the latest range is remembered.
     let mut host = 0..0;
     let done = driver.table.count_permitted(addresses, lens, need);
-    addresses[done..]
-        .iter()
-        .zip(&lens[done..])
-        .all(|(&address, &len)| match driver.table.find(address) {
+    addresses[done..].iter().zip(&lens[done..]).all(|(&address, &len)| {
+        match driver.table.find(address) {
             _ if len == 0 => false,
             Some(region) => {
                 region.permits(address, len, need)
@@ -135,14 +117,13 @@ fn all_permitted(driver: &'static Driver, addresses: &[u64], lens: &[u64], need:
                 }
                 address.saturating_add(len) <= host.end
             }
-        })
+        }
+    })
 }
 
 #[cold]
 fn host_range(driver: &Driver, address: u64) -> std::ops::Range<u64> {
-    driver
-        .facts(address)
-        .map_or(0..0, |facts| facts.start..facts.start + facts.size)
+    driver.facts(address).map_or(0..0, |facts| facts.start..facts.start + facts.size)
 }
 
 #[cold]

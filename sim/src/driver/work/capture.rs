@@ -69,11 +69,7 @@ impl Captures {
 
     #[inline(always)]
     pub(super) fn check_stream(&self, lane: &Lane) -> Outcome {
-        if self.any.load(Relaxed) {
-            self.check_stream_during_capture(lane)
-        } else {
-            Ok(())
-        }
+        if self.any.load(Relaxed) { self.check_stream_during_capture(lane) } else { Ok(()) }
     }
 
     #[cold]
@@ -130,11 +126,8 @@ impl Captures {
         let mut list = locked(&self.list);
         let index = list.iter().position(|capture| capture.origin == origin)?;
         self.any.store(list.len() > 1, Relaxed);
-        for stream in driver
-            .streams
-            .slab
-            .all()
-            .filter(|stream| stream.capture.load(Relaxed) == origin)
+        for stream in
+            driver.streams.slab.all().filter(|stream| stream.capture.load(Relaxed) == origin)
         {
             stream.capture.store(0, Relaxed);
         }
@@ -147,18 +140,9 @@ pub fn begin(driver: &'static Driver, stream: u64, mode: u32) -> Outcome {
     require(mode <= RELAXED, INVALID_VALUE)?;
     require(!lane.is_legacy(), STREAM_CAPTURE_UNSUPPORTED)?;
     require(!lane.is_capturing(), ILLEGAL_STATE)?;
-    let (origin, blocks) = (
-        lane.stream.handle(),
-        lane.is_blocking().then(|| lane.context.id()),
-    );
+    let (origin, blocks) = (lane.stream.handle(), lane.is_blocking().then(|| lane.context.id()));
     let mut list = locked(&driver.captures.list);
-    list.push(Capture {
-        origin,
-        thread: sys::thread_id(),
-        mode,
-        blocks,
-        is_valid: true,
-    });
+    list.push(Capture { origin, thread: sys::thread_id(), mode, blocks, is_valid: true });
     lane.stream.capture.store(origin, Relaxed);
     driver.captures.any.store(true, Relaxed);
     Ok(())
@@ -167,10 +151,7 @@ pub fn begin(driver: &'static Driver, stream: u64, mode: u32) -> Outcome {
 /// A graph's handle is only a token.
 pub fn end(driver: &'static Driver, stream: u64, out: Ptr<u64>) -> Outcome {
     let origin = driver.find_lane(stream)?.stream.handle();
-    let is_valid = driver
-        .captures
-        .remove(driver, origin)
-        .ok_or(ILLEGAL_STATE)?;
+    let is_valid = driver.captures.remove(driver, origin).ok_or(ILLEGAL_STATE)?;
     out.set_unless_null(if is_valid { origin } else { 0 });
     require(is_valid, STREAM_CAPTURE_INVALIDATED)
 }
@@ -181,9 +162,7 @@ pub fn status(driver: &'static Driver, stream: u64, out: Ptr<u32>) -> Outcome {
         return out.set(0);
     }
     let is_blocked = lane.is_legacy()
-        && locked(&captures.list)
-            .iter()
-            .any(|capture| capture.blocks == Some(lane.context.id()));
+        && locked(&captures.list).iter().any(|capture| capture.blocks == Some(lane.context.id()));
     require(!is_blocked, STREAM_CAPTURE_IMPLICIT)?;
     out.set(
         captures

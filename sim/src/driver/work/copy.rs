@@ -48,11 +48,7 @@ impl Engine {
     pub fn new(driver: &'static Driver, stream: u64) -> Outcome<Self> {
         let (current, lane) = (driver.current()?, driver.lane(stream)?);
         let gpus = 1 << current.gpu() | 1 << lane.context.gpu();
-        Ok(Self {
-            lane,
-            read: Access::read(gpus),
-            write: Access::write(gpus),
-        })
+        Ok(Self { lane, read: Access::read(gpus), write: Access::write(gpus) })
     }
 
     /// Whether valid copies are complete as soon as they are asked for.
@@ -109,11 +105,7 @@ impl Plan {
                 source = staged.as_ptr() as u64;
                 self.staged.push(staged);
             }
-            self.pieces.push(Piece {
-                to: to.bytes,
-                from: Source::At(source),
-                len,
-            });
+            self.pieces.push(Piece { to: to.bytes, from: Source::At(source), len });
         })
     }
 
@@ -121,12 +113,11 @@ impl Plan {
         let mut plan = Self::default();
         engine.walk(to, to, len, ON_DEVICE, |to, _, len| {
             plan.pins.add_span(to);
-            plan.pieces
-                .extend(engine.lane.driver.moves_bytes().then_some(Piece {
-                    to: to.bytes,
-                    from: Source::Byte(byte),
-                    len: len as usize,
-                }));
+            plan.pieces.extend(engine.lane.driver.moves_bytes().then_some(Piece {
+                to: to.bytes,
+                from: Source::Byte(byte),
+                len: len as usize,
+            }));
         })?;
         Ok(plan)
     }
@@ -149,16 +140,14 @@ impl Plan {
 
     fn run_in_call(self, lane: Lane) -> Outcome {
         lane.drain()?;
-        self.run(lane.driver)
-            .inspect_err(|&code| lane.driver.fault(code))
+        self.run(lane.driver).inspect_err(|&code| lane.driver.fault(code))
     }
 
     pub fn submit(self, lane: Lane) -> Outcome {
         if self.writes_pageable && !lane.is_capturing() {
             return self.run_in_call(lane);
         }
-        lane.submit(Op::Run(Box::new(move || self.run(lane.driver))))
-            .map(drop)
+        lane.submit(Op::Run(Box::new(move || self.run(lane.driver)))).map(drop)
     }
 }
 
@@ -182,10 +171,7 @@ pub fn queue<const SIDES: u8>(
 ) -> Outcome {
     let engine = Engine::new(driver, stream)?;
     let permits = |address, need| {
-        driver
-            .table
-            .find(address)
-            .is_some_and(|region| region.permits(address, len, need))
+        driver.table.find(address).is_some_and(|region| region.permits(address, len, need))
     };
     if engine.is_instant() && permits(to, engine.write) && permits(from, engine.read) {
         return Ok(());
@@ -225,11 +211,7 @@ pub fn between_contexts(
 pub fn fill(driver: &'static Driver, to: u64, byte: u8, len: u64, stream: u64) -> Outcome {
     let engine = Engine::new(driver, stream)?;
     let plan = Plan::fill(engine, to, byte, len)?;
-    if engine.is_instant() {
-        Ok(())
-    } else {
-        plan.submit(engine.lane)
-    }
+    if engine.is_instant() { Ok(()) } else { plan.submit(engine.lane) }
 }
 
 pub fn fill_now(driver: &'static Driver, to: u64, byte: u8, len: u64) -> Outcome {

@@ -43,9 +43,7 @@ impl Ticket {
 
     /// Has no bound if the recording process is dead, as on a real driver.
     fn wait(&self) {
-        sys::wait_until(&self.event.record().completed, |completed| {
-            completed >= self.number
-        });
+        sys::wait_until(&self.event.record().completed, |completed| completed >= self.number);
     }
 
     fn complete(&self) {
@@ -58,25 +56,16 @@ impl Event {
     /// The latest record, if this is an interprocess event.
     #[inline(always)]
     fn ticket(&self, driver: &Driver) -> Option<Ticket> {
-        if self.is_shared.load(Relaxed) {
-            self.shared_ticket(driver)
-        } else {
-            None
-        }
+        if self.is_shared.load(Relaxed) { self.shared_ticket(driver) } else { None }
     }
 
     #[cold]
     fn shared_ticket(&self, driver: &Driver) -> Option<Ticket> {
         let event = locked(&self.shared).clone()?;
         if event.is_withdrawn() {
-            driver
-                .link
-                .violation("used an IPC event that its exporter had destroyed");
+            driver.link.violation("used an IPC event that its exporter had destroyed");
         }
-        Some(Ticket {
-            number: event.record().recorded.load(SeqCst),
-            event,
-        })
+        Some(Ticket { number: event.record().recorded.load(SeqCst), event })
     }
 
     #[inline(always)]
@@ -110,10 +99,7 @@ fn bad_event(driver: &Driver, handle: u64) -> i32 {
 impl Driver {
     #[inline(always)]
     fn event(&self, handle: u64) -> Outcome<&Event> {
-        let event = self
-            .events
-            .get(handle)
-            .ok_or_else(|| bad_event(self, handle))?;
+        let event = self.events.get(handle).ok_or_else(|| bad_event(self, handle))?;
         event.owner.get(self).map(|_| event)
     }
 
@@ -130,10 +116,7 @@ impl Driver {
     }
 
     pub(in crate::driver) fn drop_events(&self, context: &Context) {
-        self.events
-            .all()
-            .filter(|event| event.owner.is(context))
-            .for_each(|event| event.end(self));
+        self.events.all().filter(|event| event.owner.is(context)).for_each(|event| event.end(self));
     }
 }
 
@@ -143,20 +126,13 @@ pub fn create(driver: &'static Driver, out: Ptr<u64>, flags: u32) -> Outcome {
         flags < 8 && (!is_shared || flags & DISABLE_TIMING != 0) && !out.is_null(),
         INVALID_VALUE,
     )?;
-    let shared = is_shared.then(|| {
-        driver.store.create(Description {
-            kind: kind::EVENT,
-            ..Description::default()
-        })
-    });
+    let shared = is_shared
+        .then(|| driver.store.create(Description { kind: kind::EVENT, ..Description::default() }));
     out.set(driver.add_event(context, shared.transpose()?)?)
 }
 
 pub fn destroy(driver: &Driver, handle: u64) -> Outcome {
-    let event = driver
-        .events
-        .retire(handle)
-        .ok_or_else(|| bad_event(driver, handle))?;
+    let event = driver.events.retire(handle).ok_or_else(|| bad_event(driver, handle))?;
     let outcome = event.owner.get(driver).map(|_| event.end(driver));
     driver.events.recycle(handle);
     outcome
@@ -165,14 +141,11 @@ pub fn destroy(driver: &Driver, handle: u64) -> Outcome {
 pub fn record(driver: &'static Driver, handle: u64, stream: u64) -> Outcome {
     let (event, lane) = (driver.event(handle)?, driver.lane(stream)?);
     if !event.owner.is(lane.context) {
-        return Err(driver.misuse(
-            INVALID_HANDLE,
-            "recorded an event in a stream of another context",
-        ));
+        return Err(
+            driver.misuse(INVALID_HANDLE, "recorded an event in a stream of another context")
+        );
     }
-    event
-        .capture
-        .store(lane.stream.capture.load(Relaxed), Relaxed);
+    event.capture.store(lane.stream.capture.load(Relaxed), Relaxed);
     if lane.is_idle() && !event.is_shared.load(Relaxed) {
         event.point.store(0, Release);
         return Ok(());
@@ -197,9 +170,7 @@ fn record_slowly(event: &Event, lane: &Lane) -> Outcome {
 pub fn query(driver: &Driver, handle: u64) -> Outcome {
     let event = driver.event(handle)?;
     let is_reached = event.point(driver)?.is_reached(driver)
-        && event
-            .ticket(driver)
-            .is_none_or(|ticket| ticket.is_reached());
+        && event.ticket(driver).is_none_or(|ticket| ticket.is_reached());
     require(is_reached, NOT_READY)?;
     // The work before the event may have faulted since this call began.
     driver.health()
@@ -218,10 +189,7 @@ pub fn wait_in_stream(driver: &'static Driver, stream: u64, handle: u64, flags: 
     let origin = event.capture.load(Relaxed);
     if origin != 0 {
         // The stream joins the event's capture.
-        require(
-            !lane.is_legacy() && driver.captures.validity(origin).is_some(),
-            CAPTURED_EVENT,
-        )?;
+        require(!lane.is_legacy() && driver.captures.validity(origin).is_some(), CAPTURED_EVENT)?;
         lane.stream.capture.store(origin, Relaxed);
         return Ok(());
     }
@@ -234,21 +202,12 @@ pub fn wait_in_stream(driver: &'static Driver, stream: u64, handle: u64, flags: 
 
 pub fn export(driver: &Driver, out: Ptr<Opaque>, handle: u64) -> Outcome {
     let shared = locked(&driver.event(handle)?.shared);
-    out.set(
-        shared
-            .as_ref()
-            .filter(|event| event.is_own())
-            .ok_or(INVALID_HANDLE)?
-            .to_opaque(),
-    )
+    out.set(shared.as_ref().filter(|event| event.is_own()).ok_or(INVALID_HANDLE)?.to_opaque())
 }
 
 pub fn open(driver: &'static Driver, out: Ptr<u64>, handle: Opaque) -> Outcome {
     let (context, event) = (driver.current()?, driver.store.hold_opaque(handle)?);
-    require(
-        event.description().kind == kind::EVENT && !out.is_null(),
-        INVALID_VALUE,
-    )?;
+    require(event.description().kind == kind::EVENT && !out.is_null(), INVALID_VALUE)?;
     require(!event.is_own(), INVALID_CONTEXT)?;
     require(!event.is_withdrawn(), INVALID_HANDLE)?;
     out.set(driver.add_event(context, Some(event))?)

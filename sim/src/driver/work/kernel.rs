@@ -39,12 +39,8 @@ impl Modules {
     }
 
     fn remove(&mut self, driver: &Driver, doomed: impl Fn(u64, &Module) -> bool) -> usize {
-        let removed = self
-            .modules
-            .extract_if(|&handle, module| doomed(handle, module))
-            .count();
-        self.functions
-            .retain(|_, (module, _)| self.modules.contains_key(module));
+        let removed = self.modules.extract_if(|&handle, module| doomed(handle, module)).count();
+        self.functions.retain(|_, (module, _)| self.modules.contains_key(module));
         driver.resources().modules.sub(removed as u64);
         removed
     }
@@ -59,11 +55,8 @@ impl Driver {
 pub fn load(driver: &Driver, out: Ptr<u64>, image: Ptr<c_char>) -> Outcome {
     let context_id = driver.current()?.id();
     out.check().and(image.check())?;
-    let code = image
-        .text()
-        .ok()
-        .and_then(|text| ptx::Module::parse(text).ok())
-        .ok_or(INVALID_PTX)?;
+    let code =
+        image.text().ok().and_then(|text| ptx::Module::parse(text).ok()).ok_or(INVALID_PTX)?;
     let mut modules = locked(&driver.modules);
     let handle = modules.next_handle();
     modules.modules.insert(handle, Module { context_id, code });
@@ -116,26 +109,22 @@ impl View {
         {
             return None;
         }
-        self.touched
-            .entry(facts.buffer_id)
-            .or_insert_with(|| region.pin(facts.buffer_id));
+        self.touched.entry(facts.buffer_id).or_insert_with(|| region.pin(facts.buffer_id));
         self.recent.rotate_right(1);
         self.recent[0] = facts;
         Some(facts)
     }
 }
 
-impl ptx::Memory for View {
+// SAFETY: the pointer is to a checked range of memory that the view keeps alive.
+unsafe impl ptx::Memory for View {
     fn resolve(&mut self, address: u64, len: usize) -> Option<*mut u8> {
         let translate = |facts: &Facts| {
             let offset = address.checked_sub(facts.start)?;
             (offset.saturating_add(len as u64) <= facts.size)
                 .then_some((facts.bytes + offset) as *mut u8)
         };
-        self.recent
-            .iter()
-            .find_map(translate)
-            .or_else(|| translate(&self.find(address)?))
+        self.recent.iter().find_map(translate).or_else(|| translate(&self.find(address)?))
     }
 }
 
@@ -156,11 +145,7 @@ pub fn launch(
 ) -> Outcome {
     let (current, lane) = (driver.current()?, driver.lane(stream)?);
     let modules = locked(&driver.modules);
-    let (module, kernel) = modules
-        .functions
-        .get(&function)
-        .cloned()
-        .ok_or(INVALID_HANDLE)?;
+    let (module, kernel) = modules.functions.get(&function).cloned().ok_or(INVALID_HANDLE)?;
     if modules.modules[&module].context_id != lane.context.id() || current.id() != lane.context.id()
     {
         return Err(driver.misuse(INVALID_HANDLE, "launched a kernel in the wrong context"));
@@ -177,28 +162,20 @@ pub fn launch(
     )?;
     require(extra.is_null(), NOT_SUPPORTED)?;
     let sizes = kernel.param_sizes();
-    let pointers = if sizes.is_empty() {
-        &[]
-    } else {
-        parameters.slice(sizes.len())?
-    };
+    let pointers = if sizes.is_empty() { &[] } else { parameters.slice(sizes.len())? };
     pointers.iter().try_for_each(|pointer| pointer.check())?;
     let moves_bytes = driver.moves_bytes();
     if !moves_bytes && lane.is_idle() {
         return Ok(());
     }
-    let values = pointers
-        .iter()
-        .zip(sizes)
-        .map(|(pointer, &size)| pointer.slice(size).map(<[u8]>::to_vec));
+    let values =
+        pointers.iter().zip(sizes).map(|(pointer, &size)| pointer.slice(size).map(<[u8]>::to_vec));
     let values = values.collect::<Outcome<Vec<_>>>()?;
 
     // What a queued kernel will use can only be guessed: whatever its parameters point at.
     let mut pins = Pins::default();
-    let words = values
-        .iter()
-        .flat_map(|value| value.as_chunks().0)
-        .map(|&word| u64::from_ne_bytes(word));
+    let words =
+        values.iter().flat_map(|value| value.as_chunks().0).map(|&word| u64::from_ne_bytes(word));
     words
         .filter_map(|word| driver.locate(word))
         .for_each(|(region, facts)| pins.add(region, &facts));

@@ -50,11 +50,7 @@ impl Point {
     fn split(self, driver: &Driver) -> Option<(&Queue, u64)> {
         (self.0 != 0).then(|| {
             (
-                &driver
-                    .streams
-                    .slab
-                    .at(self.0 as usize % (1 << INDEX_BITS))
-                    .queue,
+                &driver.streams.slab.at(self.0 as usize % (1 << INDEX_BITS)).queue,
                 self.0 >> INDEX_BITS,
             )
         })
@@ -62,15 +58,16 @@ impl Point {
 
     #[inline]
     pub fn is_reached(self, driver: &Driver) -> bool {
-        self.split(driver)
-            .is_none_or(|(queue, count)| queue.completed.load(Acquire) >= count)
+        self.split(driver).is_none_or(|(queue, count)| queue.completed.load(Acquire) >= count)
     }
 
     pub fn wait(self, driver: &Driver) -> Outcome {
         if let Some((queue, count)) = self.split(driver) {
-            drop(queue.changed.wait_while(locked(&queue.state), |_| {
-                queue.completed.load(Acquire) < count
-            }));
+            drop(
+                queue
+                    .changed
+                    .wait_while(locked(&queue.state), |_| queue.completed.load(Acquire) < count),
+            );
         }
         driver.health()
     }
@@ -95,14 +92,10 @@ impl Queue {
         let mut state = locked(&self.state);
         if !state.has_thread {
             let thread = std::thread::Builder::new().name("cuda-sim-stream".into());
-            thread
-                .spawn(move || self.serve(lane))
-                .or(Err(OPERATING_SYSTEM))?;
+            thread.spawn(move || self.serve(lane)).or(Err(OPERATING_SYSTEM))?;
             state.has_thread = true;
         }
-        lane.context
-            .blocking_work
-            .fetch_add(lane.is_blocking().into(), Relaxed);
+        lane.context.blocking_work.fetch_add(lane.is_blocking().into(), Relaxed);
         self.submitted.fetch_add(1, Release);
         state.ops.push_back(op);
         self.changed.notify_all();
@@ -124,9 +117,9 @@ impl Queue {
         sys::block_signals();
         let driver = lane.driver;
         loop {
-            let wait = self.changed.wait_while(locked(&self.state), |state| {
-                state.ops.is_empty() && !state.is_closing
-            });
+            let wait = self
+                .changed
+                .wait_while(locked(&self.state), |state| state.ops.is_empty() && !state.is_closing);
             let mut state = wait.unwrap_or_else(PoisonError::into_inner);
             let Some(op) = state.ops.pop_front() else {
                 *state = State::default();
@@ -137,9 +130,7 @@ impl Queue {
                 flags & flag::PAUSED == 0 || flags & flag::SHUT_DOWN != 0
             });
             run(lane, op);
-            lane.context
-                .blocking_work
-                .fetch_sub(lane.is_blocking().into(), Release);
+            lane.context.blocking_work.fetch_sub(lane.is_blocking().into(), Release);
             let _state = locked(&self.state);
             self.completed.fetch_add(1, Release);
             self.changed.notify_all();
@@ -149,12 +140,7 @@ impl Queue {
 
 fn run(lane: Lane, op: Op) {
     let driver = lane.driver;
-    match (
-        op,
-        driver
-            .health()
-            .and_then(|()| lane.stream.owner.get(driver).map(drop)),
-    ) {
+    match (op, driver.health().and_then(|()| lane.stream.owner.get(driver).map(drop))) {
         (Op::Report(report), health) => report(health),
         (Op::Mark, _) | (_, Err(_)) => {}
         // A fault reaches later work through the driver's health, and a bad free as a violation.

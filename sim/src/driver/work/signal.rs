@@ -34,10 +34,8 @@ pub fn callback(
     data: u64,
     flags: u32,
 ) -> Outcome {
-    let (lane, function) = (
-        driver.lane(stream)?,
-        function.filter(|_| flags == 0).ok_or(INVALID_VALUE)?,
-    );
+    let (lane, function) =
+        (driver.lane(stream)?, function.filter(|_| flags == 0).ok_or(INVALID_VALUE)?);
     driver.captures.refuse(lane, "given a callback")?;
     // SAFETY: the caller passed the function with the data that it takes.
     let report =
@@ -48,15 +46,8 @@ pub fn callback(
 /// The CPU address of an aligned `T`, and the pin that keeps it there.
 fn word<T>(driver: &'static Driver, address: u64, need: Access) -> Outcome<(u64, Pins)> {
     require(address.is_multiple_of(size_of::<T>() as u64), INVALID_VALUE)?;
-    let (span, mut pins) = (
-        driver.span(address, size_of::<T>() as u64, need)?,
-        Pins::default(),
-    );
-    require(
-        span.region
-            .is_some_and(|(_, facts)| facts.kind != kind::MANAGED),
-        INVALID_VALUE,
-    )?;
+    let (span, mut pins) = (driver.span(address, size_of::<T>() as u64, need)?, Pins::default());
+    require(span.region.is_some_and(|(_, facts)| facts.kind != kind::MANAGED), INVALID_VALUE)?;
     pins.add_span(&span);
     Ok((span.bytes, pins))
 }

@@ -23,21 +23,12 @@ impl Driver {
     /// mapped with the access needed.
     pub(super) fn span(&'static self, address: u64, len: u64, need: Access) -> Outcome<Span> {
         let refuse = |why| {
-            Err(self.misuse(
-                INVALID_VALUE,
-                format_args!("accessed {len} bytes at {address:#x}, {why}"),
-            ))
+            Err(self
+                .misuse(INVALID_VALUE, format_args!("accessed {len} bytes at {address:#x}, {why}")))
         };
         let Some(region) = self.region_at(address) else {
-            require(
-                address != 0 && address.checked_add(len).is_some(),
-                INVALID_VALUE,
-            )?;
-            return Ok(Span {
-                bytes: address,
-                len,
-                region: None,
-            });
+            require(address != 0 && address.checked_add(len).is_some(), INVALID_VALUE)?;
+            return Ok(Span { bytes: address, len, region: None });
         };
         let Some(facts) = region.facts_at(address) else {
             return refuse("which is not mapped");
@@ -58,23 +49,14 @@ impl Driver {
 
     /// Faults on a fabric import whose exporter has died, if the machine plays that side.
     pub(super) fn check_exporter(&self, dies_with: u64) -> Outcome {
-        require(
-            dies_with == 0 || self.link.shared.process_is_alive(dies_with),
-            ILLEGAL_ADDRESS,
-        )
+        require(dies_with == 0 || self.link.shared.process_is_alive(dies_with), ILLEGAL_ADDRESS)
     }
 }
 
 impl Pins {
     pub fn add(&mut self, region: &'static Region, facts: &Facts) {
         // Blocks come in runs over few regions, so the latest pins catch most repeats.
-        if !self
-            .0
-            .iter()
-            .rev()
-            .take(4)
-            .any(|pin| pin.buffer_id == facts.buffer_id)
-        {
+        if !self.0.iter().rev().take(4).any(|pin| pin.buffer_id == facts.buffer_id) {
             self.0.push(region.pin(facts.buffer_id));
         }
     }

@@ -47,10 +47,7 @@ pub struct Lane {
 
 impl Streams {
     pub fn new() -> Self {
-        Self {
-            slab: Slab::new(0x20),
-            defaults: Mutex::default(),
-        }
+        Self { slab: Slab::new(0x20), defaults: Mutex::default() }
     }
 
     fn add(&self, context: &Context, is_blocking: bool, is_counted: bool) -> Outcome<u64> {
@@ -94,21 +91,9 @@ impl Driver {
     /// Finds a stream, whatever its capture's state.
     #[inline(always)]
     pub(super) fn find_lane(&'static self, handle: u64) -> Outcome<Lane> {
-        let handle = if handle <= PER_THREAD {
-            self.default_stream(handle)?
-        } else {
-            handle
-        };
-        let stream = self
-            .streams
-            .slab
-            .get(handle)
-            .ok_or_else(|| bad_stream(self, handle))?;
-        Ok(Lane {
-            driver: self,
-            stream,
-            context: stream.owner.get(self)?,
-        })
+        let handle = if handle <= PER_THREAD { self.default_stream(handle)? } else { handle };
+        let stream = self.streams.slab.get(handle).ok_or_else(|| bad_stream(self, handle))?;
+        Ok(Lane { driver: self, stream, context: stream.owner.get(self)? })
     }
 
     #[inline(never)]
@@ -129,10 +114,7 @@ impl Driver {
     }
 
     fn streams_of<'a>(&'a self, context: &'a Context) -> impl Iterator<Item = &'a Stream> {
-        self.streams
-            .slab
-            .all()
-            .filter(|stream| stream.owner.is(context))
+        self.streams.slab.all().filter(|stream| stream.owner.is(context))
     }
 
     /// Waits for all the work of a context.
@@ -152,10 +134,7 @@ impl Driver {
         for (_, handle) in
             locked(&self.streams.defaults).extract_if(|&(id, _), _| id == context.id())
         {
-            self.streams
-                .slab
-                .retire(handle)
-                .inspect(|stream| stream.queue.close(self, handle));
+            self.streams.slab.retire(handle).inspect(|stream| stream.queue.close(self, handle));
         }
     }
 }
@@ -206,12 +185,9 @@ impl Lane {
         };
         match self.may_have_to_wait() {
             false => Vec::new(),
-            true if self.is_legacy() => self
-                .driver
-                .streams_of(self.context)
-                .filter(busy)
-                .map(Stream::end)
-                .collect(),
+            true if self.is_legacy() => {
+                self.driver.streams_of(self.context).filter(busy).map(Stream::end).collect()
+            }
             true => self
                 .driver
                 .streams
@@ -238,9 +214,7 @@ impl Lane {
     /// Waits for everything that new work would wait for.
     pub fn drain(self) -> Outcome {
         self.driver.captures.refuse(self, "waited for")?;
-        self.implicit_waits()
-            .into_iter()
-            .try_for_each(|point| point.wait(self.driver))?;
+        self.implicit_waits().into_iter().try_for_each(|point| point.wait(self.driver))?;
         self.stream.end().wait(self.driver)
     }
 }
@@ -258,11 +232,7 @@ pub fn create_with_priority(driver: &Driver, out: Ptr<u64>, flags: u32, _priorit
 }
 
 pub fn destroy(driver: &Driver, handle: u64) -> Outcome {
-    let stream = driver
-        .streams
-        .slab
-        .retire(handle)
-        .ok_or_else(|| bad_stream(driver, handle))?;
+    let stream = driver.streams.slab.retire(handle).ok_or_else(|| bad_stream(driver, handle))?;
     let survived_reset = stream.is_counted.swap(false, Relaxed);
     driver.resources().streams.sub(survived_reset.into());
     driver.captures.remove(driver, handle);
