@@ -1,1 +1,83 @@
-//! Share GPU memory between processes.
+//! Shares GPU memory between processes: maps a peer's CUDA memory, caches the mappings, moves blocks
+//! through them, and gives the memory back.
+//!
+//! ```
+//! use cuda_ipc_cache::{RegionCache, RemoteKey, SharedBuffer};
+//! use std::time::Duration;
+//! # let mut config = cuda_ipc_cache::Config::default();
+//! # config.driver = unsafe { cuda_ipc_cache::DriverSource::linked(cuda_ipc_cache_sim::resolve) };
+//! # cuda_ipc_cache::init(config)?;
+//!
+//! // The exporter. `register` does the same for memory from any other allocator.
+//! let buffer = SharedBuffer::new(0, 1 << 20)?;
+//! buffer.write(0, b"hello")?;
+//! let bytes = buffer.key().to_bytes(); // send these over any channel
+//!
+//! // The importer.
+//! let key = RemoteKey::from_bytes(&bytes)?;
+//! let mapping = RegionCache::global()?.map(&key, 0)?; // a lease on `mapping.ptr()`
+//! let mut greeting = [0; 5];
+//! mapping.read(0, &mut greeting)?;
+//! assert_eq!(&greeting, b"hello");
+//! drop(mapping); // stays cached, so the next `map` is a hit
+//!
+//! // The exporter again. After `Ok`, no process has the memory mapped.
+//! buffer.registration().revoke(Duration::from_secs(10))?;
+//! # Ok::<(), cuda_ipc_cache::Error>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | share memory | [`register`], [`key_for`], [`SharedBuffer`] |
+//! | take it back | [`Registration::revoke`], [`revoke_all`], [`collect`] |
+//! | map it | [`RegionCache`], [`Mapping`], and [`SharedSlice`] for cudarc |
+//! | copy blocks | [`Transfer`], [`RegionCache::read`], [`RegionCache::write`] |
+//! | signal a peer | [`Mailbox`], [`Notifier`], [`IpcEvent`] |
+//! | drive a progress loop | [`Events`], [`RegionCache::try_map`], [`watchdog`] |
+//! | change settings | [`Config`] and [`init`], or the environment |
+//!
+//! Any thread may make any call, with or without a CUDA context. The first call initialises the
+//! library, and exit needs no call at all.
+
+mod cache;
+mod cleanup;
+mod config;
+mod ctx;
+mod driver;
+mod error;
+mod events;
+mod export;
+mod flight;
+mod handle;
+mod id;
+mod interop;
+mod ipc;
+mod key;
+mod life;
+mod mempool;
+mod os;
+mod peer;
+mod status;
+mod sync;
+mod transfer;
+mod vmm;
+pub mod watchdog;
+
+pub use cache::{Counts, Mapping, PeerCounts, RegionCache, Released, Stats};
+pub use cleanup::{forget_device, init, is_initialized, own_id, shutdown};
+pub use config::{Config, DriverSource, HangAction, Limits};
+pub use ctx::{AsStream, DeviceInfo, DriverInfo, Stream, driver_info};
+pub use driver::DriverCode;
+pub use error::{Error, ErrorKind, Result, Unshareable};
+pub use events::{Event, Events};
+pub use export::{Importer, Registration, SharedBuffer, collect, key_for, register, revoke_all};
+pub use handle::{Handle, MAX_CHUNKS, ShareableHandle};
+pub use id::{KeyId, Kind, Peer, PeerId};
+pub use interop::{SharedSlice, register_slice};
+pub use ipc::IpcEvent;
+pub use key::{Origin, PeerAddress, RemoteKey};
+pub use peer::{Mailbox, Notification, Notifier};
+pub use status::{Mapped, ProcessStatus, processes};
+pub use transfer::{
+    Block, Completion, CopyMethod, Layer, MAX_BLOCKS, Op, Pages, Post, Strided, Transfer,
+};

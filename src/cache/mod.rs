@@ -1,0 +1,148 @@
+//! The importer's side: caches of mappings, and leases on them.
+
+mod mapping;
+mod miss;
+mod open;
+mod stats;
+mod store;
+mod upkeep;
+
+use std::sync::{Arc, OnceLock};
+
+pub use mapping::Mapping;
+pub(crate) use stats::stats_of_all;
+pub use stats::{PeerCounts, Released, Stats};
+pub(crate) use store::Closer;
+pub use store::Counts;
+use store::{Cause, Choice, Name, Shelf};
+use upkeep::{LANES, STORE, lane};
+pub(crate) use upkeep::{finish_closing, grants_ended, retire_device, retire_everything};
+
+use crate::{Limits, PeerId, RemoteKey, Result, cleanup, life, peer};
+
+/// Maps peers' memory, and keeps the mappings for the next use.
+///
+/// A hit makes no driver call, system call or allocation, takes no lock, and never waits for a miss.
+/// Idle mappings close by themselves when their exporter revokes them or dies. Past the [`Limits`],
+/// those not used lately are evicted. An entry takes under 1 KiB of host memory.
+///
+/// Clones are the same cache. Separate caches have their own limits and statistics, but an
+/// allocation is opened only once in a process. Dropping the last clone closes the idle mappings.
+#[derive(Clone)]
+pub struct RegionCache {
+    shelf: Arc<Shelf>,
+    _open: Arc<Open>,
+}
+
+/// Shared by the clones of a cache, but not by the work that it has started.
+struct Open(u64);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        if !life::is(life::FORKED) {
+            STORE.retire(Choice::Shelf(self.0), Cause::Released, Closer::Caller);
+        }
+    }
+}
+
+#[inline(always)]
+fn name_of(key: &RemoteKey, device: usize) -> Name {
+    Name::new(key.ticket.issuer, key.ticket.secret, device, key.is_watched())
+}
+
+impl RegionCache {
+    /// The process's own cache, with the limits of its [`Config`](crate::Config).
+    #[inline]
+    pub fn global() -> Result<&'static Self> {
+        static GLOBAL: OnceLock<RegionCache> = OnceLock::new();
+        cleanup::enter()?;
+        Ok(GLOBAL.get_or_init(|| Self::new(life::config().limits)))
+    }
+
+    /// A new, empty cache.
+    pub fn with_limits(limits: Limits) -> Result<Self> {
+        cleanup::enter().map(|()| Self::new(limits))
+    }
+
+    fn new(limits: Limits) -> Self {
+        let id = peer::new_serial();
+        Self { shelf: STORE.add_shelf(id, limits), _open: Arc::new(Open(id)) }
+    }
+
+    /// Leases the key's range, mapped for the GPU that this process knows as `device`.
+    ///
+    /// A miss asks the exporter and opens the allocation, once however many threads miss. It waits up
+    /// to [`Config::peer_timeout`](crate::Config::peer_timeout) for each answer.
+    #[inline(always)]
+    pub fn map(&self, key: &RemoteKey, device: usize) -> Result<Mapping> {
+        let lease = match self.hit(key, device) {
+            Some(lease) => lease,
+            None => miss::wait_for(&self.shelf, key, device)?,
+        };
+        Mapping::new(lease, key)
+    }
+
+    /// Like [`RegionCache::map`], but never blocks. On a miss it starts the work in the background
+    /// and returns `None`; after [`Event::MapDone`](crate::Event::MapDone), the same call gives the
+    /// mapping or the error.
+    #[inline]
+    pub fn try_map(&self, key: &RemoteKey, device: usize) -> Result<Option<Mapping>> {
+        let lease = match self.hit(key, device) {
+            Some(lease) => Some(lease),
+            None => miss::start(&self.shelf, key, device)?,
+        };
+        lease.map(|lease| Mapping::new(lease, key)).transpose()
+    }
+
+    #[inline(always)]
+    fn hit(&self, key: &RemoteKey, device: usize) -> Option<store::Lease> {
+        if !life::is_running() {
+            return None;
+        }
+        match store::hit(&LANES, lane(), &self.shelf, &name_of(key, device)) {
+            Ok(lease) => Some(lease),
+            Err(stray) => {
+                stray.inspect(|lease| upkeep::end(lease, Closer::Background));
+                None
+            }
+        }
+    }
+
+    /// Maps many keys ahead of their first use, with the round trips overlapped. It tries them all,
+    /// and then returns the first error.
+    pub fn prefetch<'a>(
+        &self,
+        keys: impl IntoIterator<Item = &'a RemoteKey>,
+        device: usize,
+    ) -> Result<()> {
+        miss::prefetch(&self.shelf, &mut keys.into_iter(), device)
+    }
+
+    /// Closes one exporter's idle mappings now, and its leased ones with their last lease. Its keys
+    /// stay good.
+    pub fn release_peer(&self, peer: PeerId) -> Result<Released> {
+        life::check_not_forked()?;
+        let choice = Choice::Peer { shelf: self.shelf.id, peer };
+        let closed = STORE.retire(choice, Cause::Released, Closer::Caller).idle;
+        Ok(Released::new(closed, &Stats::of(Some(self.shelf.id), Some(peer))))
+    }
+
+    /// Closes every idle mapping.
+    pub fn trim(&self) -> Result<Released> {
+        life::check_not_forked()?;
+        let closed = STORE.trim(self.shelf.id);
+        Ok(Released::new(closed, &self.stats()?))
+    }
+
+    /// What the cache holds now, and what it has done. Takes time in proportion to its entries, and
+    /// holds up no hit.
+    pub fn stats(&self) -> Result<Stats> {
+        life::check_not_forked().map(|()| Stats::of(Some(self.shelf.id), None))
+    }
+}
+
+impl std::fmt::Debug for RegionCache {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("RegionCache").field("limits", &self.shelf.limits).finish_non_exhaustive()
+    }
+}

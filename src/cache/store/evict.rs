@@ -1,0 +1,288 @@
+//! How entries go: evicted when idle, or retired, which lets their leases finish first.
+
+use super::books::{Place, Shelf};
+use super::entry::{LIVE, PEER_GONE, REFERENCED, REPORT_IDLE, REVOKED, TOUCHED};
+use super::{Closer, Granted, Retired, State, Store};
+use crate::{KeyId, Kind, PeerId};
+
+/// Idle expiry passes four times in the idle time, and the first pass may come straight after a use.
+const IDLE_PASSES: u8 = 5;
+
+/// Why an entry is retired.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Cause {
+    Revoked,
+    PeerGone,
+    /// The host asked for it.
+    Released,
+}
+
+/// Which entries to retire.
+pub enum Choice<'a> {
+    Grants(&'a [u64]),
+    Peer {
+        shelf: u64,
+        peer: PeerId,
+    },
+    Device(usize),
+    /// A cache that is being dropped.
+    Shelf(u64),
+    /// Teardown.
+    Everything,
+}
+
+/// What retiring did.
+#[derive(Default)]
+pub struct Retirement {
+    pub keys: Vec<KeyId>,
+    /// Entries that had no lease, and are closed or about to be.
+    pub idle: usize,
+}
+
+impl<M, G: Granted> State<M, G> {
+    pub(super) fn put_on_ring(&mut self, number: u32) {
+        self.entries[number as usize].0.clear(REPORT_IDLE);
+        let Some((record, books)) = self.open_books(number) else { return };
+        record.place = Place::Ring(books.ring.len());
+        record.idle_passes = 0;
+        books.ring.push(number);
+        if !record.name.is_watched() && !std::mem::replace(&mut books.expiry_is_due, true) {
+            let shelf = books.shelf.clone();
+            self.to_expire.push(shelf);
+        }
+    }
+
+    /// Takes an entry off the ring, and asks to hear of the end of its leases.
+    fn set_aside(&mut self, number: u32, place: Place) {
+        self.entries[number as usize].0.set(REPORT_IDLE);
+        let Some((record, books)) = self.open_books(number) else { return };
+        if let Place::Ring(at) = std::mem::replace(&mut record.place, place) {
+            books.ring.swap_remove(at);
+            if let Some((moved, _)) = books.ring.get(at).copied().and_then(|n| self.open_books(n)) {
+                moved.place = Place::Ring(at);
+            }
+        }
+    }
+
+    /// Evicts a live entry if it has no lease, and otherwise parks it.
+    pub(super) fn try_evict(&mut self, number: u32) -> bool {
+        let entry = self.entries[number as usize].0;
+        self.set_aside(number, Place::Parked);
+        // The first look spares the hits on a busy entry from ever finding it not live.
+        if self.lanes.is_leased(entry) {
+            return false;
+        }
+        entry.clear(LIVE);
+        if self.lanes.is_leased(entry) {
+            entry.set(LIVE);
+            return false;
+        }
+        if let Some((record, books)) = self.open_books(number) {
+            books.ledger(record.name.exporter, record.kind).counts.evictions += 1;
+        }
+        self.unlist(number);
+        self.remove(number);
+        true
+    }
+
+    /// Bars new leases. Returns false if some remain, in which case the last of them ends the entry.
+    pub(super) fn retire(&mut self, number: u32, cause: Cause, done: &mut Retirement) -> bool {
+        let entry = self.entries[number as usize].0;
+        let Some((record, books)) = self.open_books(number) else { return true };
+        let import = record.import.id;
+        if record.place != Place::Draining {
+            done.keys.push(record.key);
+            let counts = &mut books.ledger(record.name.exporter, record.kind).counts;
+            counts.revocations += u64::from(cause != Cause::Released);
+            entry.clear(LIVE);
+            self.set_aside(number, Place::Draining);
+            self.unlist(number);
+        }
+        match cause {
+            Cause::Revoked => entry.set(REVOKED),
+            Cause::PeerGone => {
+                entry.set(PEER_GONE);
+                self.imports.orphan(&import);
+            }
+            Cause::Released => {}
+        }
+        let idle = !self.lanes.is_leased(entry);
+        if idle {
+            self.remove(number);
+            done.idle += 1;
+        }
+        idle
+    }
+
+    fn unlist(&mut self, number: u32) {
+        let entry = self.entries[number as usize].0;
+        if let Some((record, books)) = self.open_books(number) {
+            books.shelf.index.remove(&record.name, entry);
+            books.live.remove(&record.name);
+        }
+    }
+
+    /// Frees an entry that is not live and was then seen to have no lease.
+    fn remove(&mut self, number: u32) {
+        let Some(record) = self.entries[number as usize].1.take() else { return };
+        if let Some(books) = self.books.get_mut(&record.shelf) {
+            books.ledger(record.name.exporter, record.kind).entries.remove(&number);
+            books.regions -= 1;
+            let users = books.imports.entry(record.import.id).or_insert(1);
+            *users -= 1;
+            if *users == 0 {
+                books.imports.remove(&record.import.id);
+                books.bytes -= record.bytes;
+            }
+        }
+        self.forget_books_if_done(record.shelf);
+        if let Some(grant) = &record.grant {
+            self.by_grant.remove(&grant.id());
+        }
+        self.imports.detach(&record.import.id, number);
+        self.unused.push(number);
+        self.retired.push(Retired { _import: record.import, _grant: record.grant });
+    }
+
+    fn forget_books_if_done(&mut self, shelf: u64) {
+        if self.books.get(&shelf).is_some_and(|books| books.dropped && books.regions == 0) {
+            self.books.remove(&shelf);
+        }
+    }
+
+    /// Sees to an entry whose leases may all have ended. Returns where it was.
+    pub(super) fn settle(&mut self, number: u32) -> Option<Place> {
+        let leased = self.lanes.is_leased(self.entries[number as usize].0);
+        let (record, _) = self.open_books(number)?;
+        let (place, shelf) = (record.place, record.shelf);
+        match place {
+            Place::Draining if !leased => self.remove(number),
+            Place::Parked if !leased && !record.keep_idle => _ = self.try_evict(number),
+            Place::Parked if !leased => {
+                self.put_on_ring(number);
+                self.meet_limits(shelf);
+            }
+            _ => {}
+        }
+        Some(place)
+    }
+
+    pub(super) fn meet_limits(&mut self, shelf: u64) {
+        while self.books.get(&shelf).is_some_and(|books| books.is_over_limit())
+            && self.evict_one(shelf)
+        {}
+    }
+
+    /// CLOCK, from a random start each time. With a fixed hand, a loop over one entry more than the
+    /// limit would miss every time.
+    fn evict_one(&mut self, shelf: u64) -> bool {
+        while let Some(books) = self.books.get_mut(&shelf).filter(|books| !books.ring.is_empty()) {
+            books.dice = books.dice.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
+            let (before, after) =
+                books.ring.split_at((books.dice >> 33) as usize % books.ring.len());
+            let mut hand = after.iter().chain(before);
+            let victim = hand.find(|n| !self.entries[**n as usize].0.clear(REFERENCED));
+            let victim = *victim.unwrap_or(&after[0]);
+            if self.try_evict(victim) {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn choose(&mut self, choice: &Choice) -> Vec<u32> {
+        let in_use = (0..).zip(&self.entries).filter_map(|(n, (_, r))| Some((n, r.as_ref()?)));
+        match *choice {
+            Choice::Grants(ids) => {
+                ids.iter().filter_map(|id| self.by_grant.get(id)).copied().collect()
+            }
+            Choice::Peer { shelf, peer } => {
+                let Some(books) = self.books.get(&shelf) else { return Vec::new() };
+                for (_, load) in books.loads.iter().filter(|(name, _)| name.exporter == peer) {
+                    let _ = load.unwanted.set(());
+                }
+                let ledger = |kind| books.ledgers.get(&(peer, kind));
+                Kind::ALL.into_iter().filter_map(ledger).flat_map(|l| &l.entries).copied().collect()
+            }
+            Choice::Device(device) => in_use
+                .filter(|(_, record)| record.name.device() == device)
+                .map(|(n, _)| n)
+                .collect(),
+            Choice::Shelf(shelf) => {
+                let Some(books) = self.books.get_mut(&shelf) else { return Vec::new() };
+                books.dropped = true;
+                let live = books.live.values().copied().collect();
+                self.forget_books_if_done(shelf);
+                live
+            }
+            Choice::Everything => {
+                self.closed = true;
+                in_use.map(|(number, _)| number).collect()
+            }
+        }
+    }
+}
+
+impl<M, G: Granted> Store<M, G> {
+    pub fn retire(&self, choice: Choice, cause: Cause, closer: Closer) -> Retirement {
+        let mut state = self.state.lock();
+        let mut done = Retirement::default();
+        for number in state.choose(&choice) {
+            state.retire(number, cause, &mut done);
+        }
+        self.finish(state, closer);
+        done
+    }
+
+    /// Evicts the idle entries of one cache. Returns how many.
+    pub fn trim(&self, shelf: u64) -> usize {
+        let mut state = self.state.lock();
+        let live = state.books.get(&shelf).into_iter().flat_map(|books| books.live.values());
+        let mut chosen: Vec<u32> = live.copied().collect();
+        chosen.retain(|number| state.try_evict(*number));
+        self.finish(state, Closer::Caller);
+        chosen.len()
+    }
+
+    /// Evicts up to `count` idle entries of each cache. Says whether there was any.
+    pub fn make_room(&self, count: usize) -> bool {
+        let mut state = self.state.lock();
+        for shelf in Vec::from_iter(state.books.keys().copied()) {
+            (0..count).all(|_| state.evict_one(shelf));
+        }
+        let any = !state.retired.is_empty();
+        self.finish(state, Closer::Caller);
+        any
+    }
+
+    /// Notes the context that a miss has found on `device`. Returns true if it had another before,
+    /// which means that the host has reset the device.
+    pub fn context_changed(&self, device: usize, id: u64) -> bool {
+        self.state.lock().contexts.insert(device, id).is_some_and(|old| old != id)
+    }
+
+    /// One pass of idle expiry over a cache's unwatched entries.
+    pub fn expire(&self, shelf: &std::sync::Arc<Shelf>) {
+        let mut state = self.state.lock();
+        let ring = state.books.get(&shelf.id).map(|books| books.ring.clone()).unwrap_or_default();
+        let mut again = false;
+        for number in ring {
+            let entry = state.entries[number as usize].0;
+            let Some((record, _)) = state.open_books(number) else { continue };
+            if record.name.is_watched() {
+                continue;
+            }
+            record.idle_passes = if entry.clear(TOUCHED) { 0 } else { record.idle_passes + 1 };
+            // One with a long lease is parked, so that it causes no more wake-ups.
+            let idle_passes = record.idle_passes;
+            if idle_passes >= IDLE_PASSES || (idle_passes > 0 && self.lanes.is_leased(entry)) {
+                state.try_evict(number);
+            } else {
+                again = true;
+            }
+        }
+        state.books.entry(shelf.id).and_modify(|books| books.expiry_is_due = again);
+        state.to_expire.extend(again.then(|| shelf.clone()));
+        self.finish(state, Closer::Caller);
+    }
+}

@@ -1,0 +1,174 @@
+//! The bookkeeping of every cache in the process: entries, their leases, and the imports under them.
+//!
+//! A hit takes no lock. All else happens under one lock, which is never held across a driver call or
+//! a wait: what must be closed is collected in [`State::retired`], and dropped after the unlock.
+//!
+//! This module knows nothing of CUDA or sockets. It holds the caller's open memory `M` and grants
+//! `G`, and closes them by dropping them.
+
+mod books;
+mod counts;
+mod entry;
+mod evict;
+mod imports;
+mod index;
+mod lease;
+mod load;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+
+pub use books::Shelf;
+use books::{Books, Place, Record};
+pub use counts::Counts;
+pub use entry::{Entry, Liveness, Name, PEER_GONE, REVOKED, View};
+pub use evict::{Cause, Choice, Retirement};
+use imports::Imports;
+pub use imports::{Claim, Footprint, ImportId, Pin};
+pub use lease::{Lanes, Lease};
+pub use load::{Arrival, Found, Loader};
+
+use crate::sync::{Condvar, Mutex, MutexGuard};
+
+/// What the store needs to know of a grant.
+pub trait Granted: Send + 'static {
+    fn id(&self) -> u64;
+    /// Set before the store hears of the end, so that an entry is either refused or retired.
+    fn ended(&self) -> Option<Cause>;
+    fn liveness(&self) -> Liveness;
+}
+
+/// Who closes what an operation has retired.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Closer {
+    Caller,
+    /// For callers that must not block or call the driver.
+    Background,
+}
+
+/// How the store has work done later.
+pub struct Chores {
+    /// Have some thread call [`Store::close_doomed`].
+    pub close_doomed: Box<dyn Fn() + Send + Sync>,
+    /// Have some thread call [`Store::expire`] in a quarter of the shelf's idle time.
+    pub expire: Box<dyn Fn(Arc<Shelf>) + Send + Sync>,
+}
+
+pub struct Store<M: 'static, G: Granted> {
+    lanes: &'static Lanes,
+    state: Mutex<State<M, G>>,
+    /// Notified when a load ends, and when an import has opened or closed.
+    changed: Condvar,
+    chores: Chores,
+}
+
+struct State<M: 'static, G: Granted> {
+    lanes: &'static Lanes,
+    /// Every entry ever made, by number, with its record if it is in use.
+    entries: Vec<(&'static Entry, Option<Record<M, G>>)>,
+    unused: Vec<u32>,
+    by_grant: HashMap<u64, u32>,
+    books: HashMap<u64, Books>,
+    imports: Imports<M>,
+    /// The id of each device's context at its last miss.
+    contexts: HashMap<usize, u64>,
+    /// Teardown has begun, and no entry may be added.
+    closed: bool,
+    /// Retired by the operation that holds the lock.
+    retired: Vec<Retired<M, G>>,
+    /// Waiting for a background thread.
+    doomed: VecDeque<Retired<M, G>>,
+    /// Taken from `doomed`, and not yet closed.
+    closing: usize,
+    to_expire: Vec<Arc<Shelf>>,
+}
+
+/// What is left of an entry. The import goes first, so the exporter hears only after the close.
+struct Retired<M: 'static, G: Granted> {
+    _import: Pin<M, G>,
+    _grant: Option<G>,
+}
+
+type Locked<'a, M, G> = MutexGuard<'a, State<M, G>>;
+
+/// A lease that a search took in vain. The finder ends it.
+pub type Stray = Option<Lease>;
+
+/// The hit path.
+#[inline(always)]
+pub fn hit(lanes: &'static Lanes, lane: usize, shelf: &Shelf, name: &Name) -> Result<Lease, Stray> {
+    let entry = shelf.index.find(name).ok_or(None)?;
+    let lease = lanes.lease(lane, entry);
+    // SAFETY: the lease has just been taken.
+    if unsafe { entry.confirm(name, lane) } { Ok(lease) } else { Err(Some(lease)) }
+}
+
+impl<M, G: Granted> Store<M, G> {
+    pub fn new(lanes: &'static Lanes, chores: Chores) -> Self {
+        let state = State {
+            lanes,
+            entries: Vec::new(),
+            unused: Vec::new(),
+            by_grant: HashMap::new(),
+            books: HashMap::new(),
+            imports: Imports::default(),
+            contexts: HashMap::new(),
+            closed: false,
+            retired: Vec::new(),
+            doomed: VecDeque::new(),
+            closing: 0,
+            to_expire: Vec::new(),
+        };
+        Self { lanes, state: Mutex::new(state), changed: Condvar::new(), chores }
+    }
+
+    /// Unlocks, and sees to what the operation has retired.
+    fn finish(&self, mut state: Locked<M, G>, closer: Closer) {
+        let mut retired = std::mem::take(&mut state.retired);
+        let to_expire = std::mem::take(&mut state.to_expire);
+        let defer = closer == Closer::Background && !retired.is_empty();
+        if defer {
+            state.doomed.extend(retired.drain(..));
+        }
+        drop(state);
+        to_expire.into_iter().for_each(&self.chores.expire);
+        if defer {
+            (self.chores.close_doomed)();
+        }
+        drop(retired);
+    }
+
+    /// Closes what waits for a background thread, while `go_on` allows.
+    pub fn close_doomed(&self, go_on: impl Fn() -> bool) {
+        let mut state = self.state.lock();
+        while go_on()
+            && let Some(next) = state.doomed.pop_front()
+        {
+            state.closing += 1;
+            drop(state);
+            drop(next);
+            state = self.state.lock();
+            state.closing -= 1;
+        }
+    }
+
+    /// Whether anything that was left to a background thread has yet to close.
+    pub fn is_closing(&self) -> bool {
+        let state = self.state.lock();
+        state.closing > 0 || !state.doomed.is_empty()
+    }
+
+    /// Follows a [`Lease::end`] that returned `entry`. By now that may be any entry, or unused.
+    pub fn lease_ended(&self, entry: &Entry, closer: Closer) {
+        // Of several leases that end together, at least the last sees no other.
+        if self.lanes.is_leased(entry) {
+            return;
+        }
+        let mut state = self.state.lock();
+        // The close that a revocation or a death has asked for is not the leaseholder's to wait for.
+        let was_draining = state.settle(entry.number()) == Some(Place::Draining);
+        self.finish(state, if was_draining { Closer::Background } else { closer });
+    }
+}

@@ -1,0 +1,87 @@
+//! What the driver and its GPUs can do. Asking creates no context.
+
+use crate::driver::{self, DeviceAttribute, HANDLE_FABRIC, HANDLE_FD};
+use crate::{Error, Kind, Result};
+
+/// The loaded driver.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DriverInfo {
+    /// Its CUDA version, as 1000 × major + 10 × minor.
+    pub version: i32,
+    /// Whether it has `cuMemcpyBatchAsync`.
+    pub batch_copy: bool,
+    /// The GPUs that this process sees, by ordinal.
+    pub devices: Vec<DeviceInfo>,
+}
+
+/// One GPU.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The product name.
+    pub name: String,
+    /// The same in every process, which the ordinal is not.
+    pub uuid: [u8; 16],
+    /// The kinds that it claims. The fabric kinds also need an IMEX channel.
+    pub kinds: Vec<Kind>,
+    /// The ordinals of the other GPUs whose memory it can reach.
+    pub peers: Vec<usize>,
+}
+
+/// Describes the driver and its GPUs.
+pub fn driver_info() -> Result<DriverInfo> {
+    crate::cleanup::enter()?;
+    let all = (0..driver::device_count()?).map(driver::device).collect::<Result<Vec<_>>>()?;
+    let describe = |&device: &i32| {
+        let mut kinds = Vec::new();
+        for kind in Kind::ALL {
+            match check_supported(device, kind) {
+                Ok(()) => kinds.push(kind),
+                Err(Error::Unsupported { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let mut peers = Vec::new();
+        for (ordinal, &other) in all.iter().enumerate() {
+            if other != device && driver::can_access_peer(device, other)? {
+                peers.push(ordinal);
+            }
+        }
+        let (name, uuid) = (driver::device_name(device)?, driver::device_uuid(device)?);
+        Ok(DeviceInfo { name, uuid, kinds, peers })
+    };
+    Ok(DriverInfo {
+        version: driver::version()?,
+        batch_copy: driver::has_batch_copy(),
+        devices: all.iter().map(describe).collect::<Result<_>>()?,
+    })
+}
+
+/// Fails with [`Error::Unsupported`] unless the device claims to share memory of this kind.
+pub fn check_supported(device: i32, kind: Kind) -> Result<()> {
+    use DeviceAttribute::*;
+    let need = |attribute, bits: u32, reason| match driver::device_attribute(device, attribute)? {
+        value if value & bits != 0 => Ok(()),
+        _ => Err(Error::Unsupported { kind, reason }),
+    };
+    let no_fd = "the GPU cannot export it as a POSIX fd; use legacy memory";
+    let no_fabric = "the GPU or driver has no fabric handles (they need CUDA 12.3 and NVSwitch); use an fd kind";
+    match kind {
+        Kind::Legacy => Ok(()),
+        Kind::VmmFd | Kind::VmmFabric => {
+            need(Vmm, 1, "the GPU has no virtual memory management; use legacy memory")?;
+            match kind {
+                Kind::VmmFd => need(FdHandles, 1, no_fd),
+                _ => need(FabricHandles, 1, no_fabric),
+            }
+        }
+        Kind::PoolFd | Kind::PoolFabric => {
+            need(Pools, 1, "the GPU has no memory pools; use legacy memory")?;
+            match kind {
+                Kind::PoolFd => need(PoolHandleTypes, HANDLE_FD, no_fd),
+                _ => need(PoolHandleTypes, HANDLE_FABRIC, no_fabric),
+            }
+        }
+    }
+}

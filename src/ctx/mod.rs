@@ -1,0 +1,199 @@
+//! Devices and their primary contexts. Whatever runs here leaves the calling thread's context stack
+//! and capture mode as it found them.
+
+mod device;
+mod stream;
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+
+pub use device::{DeviceInfo, DriverInfo, check_supported, driver_info};
+pub use stream::{AsStream, GpuEvent, OwnedStream, PinnedWords, Stream, read_device, write_device};
+
+use crate::driver::{self, RawContext};
+use crate::{DriverCode, Error, Result, life};
+
+/// One retained primary context. A device reset ends it, and the next [`Context::of`] makes another.
+#[derive(Debug)]
+pub struct Context {
+    pub ordinal: usize,
+    pub device: i32,
+    pub raw: RawContext,
+    /// Unlike `raw`, this changes with a reset.
+    pub id: u64,
+    forgotten: AtomicBool,
+}
+
+static CONTEXTS: Mutex<Vec<Option<Arc<Context>>>> = Mutex::new(Vec::new());
+
+impl Context {
+    /// The primary context of a device, which is created if need be.
+    pub fn of(ordinal: usize) -> Result<Arc<Self>> {
+        let known = CONTEXTS.lock().get(ordinal).cloned().flatten();
+        if let Some(context) = known.filter(|context| !context.was_reset()) {
+            return Ok(context);
+        }
+        // Creating a context takes a second, so no lock is held, and two threads may both retain.
+        let new = Arc::new(Self::retain(ordinal)?);
+        let mut contexts = CONTEXTS.lock();
+        if contexts.len() <= ordinal {
+            contexts.resize(ordinal + 1, None);
+        }
+        if life::is(life::SHUT_DOWN) {
+            return Ok(new);
+        }
+        let (kept, _spare) = match contexts[ordinal].take() {
+            Some(old) if old.id == new.id && !old.is_forgotten() => (old, Some(new)),
+            old => (new, old),
+        };
+        contexts[ordinal] = Some(kept.clone());
+        drop(contexts);
+        Ok(kept)
+    }
+
+    /// A reference of its own to the primary context, which is not kept for others.
+    pub fn retain(ordinal: usize) -> Result<Self> {
+        let count = driver::device_count()?;
+        if ordinal >= count {
+            return Err(Error::InvalidDevice { device: ordinal, count });
+        }
+        let device = driver::device(ordinal)?;
+        let _relaxed = Relaxed::new()?;
+        let raw = driver::retain_primary(device)?;
+        let mut context = Self { ordinal, device, raw, id: 0, forgotten: AtomicBool::new(false) };
+        context.id = driver::context_id(raw)?;
+        Ok(context)
+    }
+
+    /// Whether the host has reset the device, and so destroyed all that this context owned.
+    pub fn was_reset(&self) -> bool {
+        if self.is_forgotten() {
+            return true;
+        }
+        let reset = match driver::context_id(self.raw) {
+            Ok(id) => id != self.id,
+            Err(error) => error.driver_code() == Some(DriverCode::CONTEXT_IS_DESTROYED),
+        };
+        if reset {
+            self.forgotten.store(true, Ordering::Release);
+        }
+        reset
+    }
+
+    /// Whether a reset has been noticed. Makes no driver call.
+    #[inline]
+    pub fn is_forgotten(&self) -> bool {
+        self.forgotten.load(Ordering::Acquire)
+    }
+
+    /// Makes this context current, for calls that may allocate or block.
+    pub fn enter(&self) -> Result<(Current, Relaxed)> {
+        Ok((Current::new(self.raw)?, Relaxed::new()?))
+    }
+
+    /// Gives back something that this context owns, unless a reset has already destroyed it.
+    pub fn release(&self, what: &str, give_back: impl FnOnce() -> Result<()>) {
+        driver::release(what, || {
+            if self.was_reset() {
+                return Ok(());
+            }
+            let _entered = self.enter()?;
+            give_back()
+        });
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        driver::release("a primary context", || {
+            let _relaxed = Relaxed::new()?;
+            // SAFETY: `retain` retained it, and whatever uses it holds this `Context`.
+            unsafe { driver::release_primary(self.device) }
+        });
+    }
+}
+
+/// Takes one device's context, or all, out of use. Each is released when its last holder is gone.
+pub fn forget(ordinal: Option<usize>) -> Vec<Arc<Context>> {
+    let mut contexts = CONTEXTS.lock();
+    let chosen = contexts.iter_mut().enumerate().filter(|(i, _)| ordinal.is_none_or(|o| o == *i));
+    let taken: Vec<_> = chosen.filter_map(|(_, context)| context.take()).collect();
+    drop(contexts);
+    for context in &taken {
+        // Notes a reset for those who still hold the context.
+        context.was_reset();
+    }
+    taken
+}
+
+/// Keeps a context current on this thread.
+pub struct Current {
+    pushed: bool,
+    thread_bound: PhantomData<*const ()>,
+}
+
+impl Current {
+    #[inline]
+    pub fn new(context: RawContext) -> Result<Self> {
+        let pushed = driver::current_context()? != context;
+        if pushed {
+            driver::push_context(context)?;
+        }
+        Ok(Self { pushed, thread_bound: PhantomData })
+    }
+
+    /// For queries that any context can answer: the thread's own, or else that of `ordinal`.
+    pub fn any(ordinal: usize) -> Result<(Self, Option<Arc<Context>>)> {
+        if driver::current_context()? != RawContext::default() {
+            return Ok((Self { pushed: false, thread_bound: PhantomData }, None));
+        }
+        let context = Context::of(ordinal)?;
+        Ok((Self::new(context.raw)?, Some(context)))
+    }
+}
+
+impl Drop for Current {
+    #[inline]
+    fn drop(&mut self) {
+        if self.pushed && driver::pop_context().is_err() {
+            // Many calls can report an earlier failure in place of doing their work.
+            driver::release("the thread's context stack", || driver::pop_context().map(drop));
+        }
+    }
+}
+
+/// Keeps this thread's calls from invalidating a graph capture on any thread.
+pub struct Relaxed {
+    before: i32,
+    thread_bound: PhantomData<*const ()>,
+}
+
+impl Relaxed {
+    const MODE: i32 = 2;
+
+    #[inline]
+    pub fn new() -> Result<Self> {
+        Ok(Self { before: driver::exchange_capture_mode(Self::MODE)?, thread_bound: PhantomData })
+    }
+}
+
+impl Drop for Relaxed {
+    #[inline]
+    fn drop(&mut self) {
+        let restore = || driver::exchange_capture_mode(self.before).map(drop);
+        if self.before != Self::MODE && restore().is_err() {
+            driver::release("the thread's capture mode", restore);
+        }
+    }
+}
+
+/// Gives back something that belongs to no context.
+pub fn release(what: &str, give_back: impl FnOnce() -> Result<()>) {
+    driver::release(what, || {
+        let _relaxed = Relaxed::new()?;
+        give_back()
+    });
+}

@@ -1,0 +1,215 @@
+//! Every way in which a call can fail.
+
+mod kind;
+mod unshareable;
+
+use std::fmt;
+use std::time::Duration;
+
+pub use kind::ErrorKind;
+pub use unshareable::Unshareable;
+
+use crate::{DriverCode, Kind, Peer, PeerId};
+
+/// The result of a call into this library.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. The message names the cause and, where there is one, the cure.
+///
+/// A failed call has undone whatever it had done. [`Error::kind`] sorts errors into the classes
+/// that a program acts on.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message explains its variant and fields")]
+pub enum Error {
+    #[error(
+        "cannot load the CUDA driver: {reason}; install the NVIDIA driver, start the container \
+         with GPU access, or name the library in CUDA_IPC_CACHE_DRIVER"
+    )]
+    NoDriver { reason: String },
+
+    #[error("the CUDA driver has no {symbol}; version 12.0 or later is needed")]
+    MissingSymbol { symbol: &'static str },
+
+    #[error(
+        "the CUDA driver finds no device; check nvidia-smi, CUDA_VISIBLE_DEVICES and that the \
+         container was started with GPU access"
+    )]
+    NoDevice,
+
+    #[error("there is no device {device}: this process sees {count}")]
+    InvalidDevice { device: usize, count: usize },
+
+    #[error("{call} failed with {code}")]
+    Driver { call: &'static str, code: DriverCode },
+
+    #[error("the CUDA driver has shut down")]
+    DriverShutDown,
+
+    #[error("cuda-ipc-cache has been shut down in this process")]
+    ShutDown,
+
+    #[error(
+        "this process was forked from one that had initialised CUDA, and cannot use it; start \
+         children with exec (in Python, the \"spawn\" start method)"
+    )]
+    Forked,
+
+    #[error("cuda-ipc-cache is already initialised; give settings before any other call")]
+    AlreadyInitialized,
+
+    #[error("{name}={value:?} is not valid: {reason}")]
+    InvalidSetting { name: Box<str>, value: Box<str>, reason: Box<str> },
+
+    #[error("{0}")]
+    InvalidArgument(String),
+
+    #[error("{len} bytes at offset {offset} do not fit in the {available} bytes that there are")]
+    OutOfRange { offset: u64, len: u64, available: u64 },
+
+    #[error("block {index} cannot be copied: {reason}")]
+    InvalidBlock { index: usize, reason: String },
+
+    #[error("{ptr:#x} {cause}")]
+    NotShareable { ptr: u64, cause: Unshareable },
+
+    #[error("{kind} memory is not available: {reason}")]
+    Unsupported { kind: Kind, reason: &'static str },
+
+    #[error("not a valid key or address: {reason}")]
+    InvalidKey { reason: &'static str },
+
+    #[error(
+        "the key has format version {found} and this build reads version {supported}; upgrade \
+         cuda-ipc-cache in this process"
+    )]
+    KeyVersion { found: u8, supported: u8 },
+
+    #[error("the exporter has revoked this key, or has freed its memory")]
+    Revoked,
+
+    #[error("peer {peer} has exited; its keys are of no further use")]
+    PeerGone { peer: PeerId },
+
+    #[error("peer {peer} cannot be reached: {reason}")]
+    Unreachable { peer: PeerId, reason: &'static str },
+
+    #[error("peer {peer} refused access: {reason}")]
+    Denied { peer: PeerId, reason: &'static str },
+
+    #[error("peer {peer} could not serve the request: {reason}")]
+    PeerFailed { peer: PeerId, reason: String },
+
+    #[error(
+        "device {device} has no peer access to the exporter's GPU ({call} gave {code}); use \
+         another device, or another transport for this peer"
+    )]
+    NoPeerAccess { device: usize, call: &'static str, code: DriverCode },
+
+    #[error(
+        "the driver refuses this legacy handle ({code}), as it does when exporter and importer \
+         have the same pid number ({pid}); share a pid namespace, or use VMM or pool memory"
+    )]
+    SamePid { pid: u32, code: DriverCode },
+
+    #[error(
+        "the exporter has reused the address of memory that this process still leases; drop the \
+         old mappings, then map again"
+    )]
+    StaleOverlap,
+
+    #[error("timed out after {after:?} waiting for {what}")]
+    Timeout { what: &'static str, after: Duration },
+
+    #[error(
+        "the registration is still in use by {}; do not free the memory yet, and revoke again",
+        List(holders)
+    )]
+    StillLeased { holders: Vec<Peer> },
+
+    #[error(
+        "a portable key was made for this registration, and its importers cannot be asked; make \
+         sure by other means that they are done before freeing the memory"
+    )]
+    Unverified,
+
+    #[error("gave up waiting, because {report}")]
+    Hung { report: String },
+
+    #[error("the transfer is still in flight; wait for it before posting it again")]
+    InFlight,
+
+    #[error("peer {peer} is behind with this process's notifications; send again later")]
+    QueueFull { peer: PeerId },
+
+    #[error("the peer has closed this mailbox")]
+    MailboxClosed,
+
+    #[error(
+        "the stream is capturing a graph, which could run at any later time; use a stream that \
+         is not capturing, and keep the mapping for as long as the graph lives"
+    )]
+    Capturing,
+
+    #[error("{requested} {what} is above the limit of {limit}")]
+    Limit { what: &'static str, requested: u64, limit: u64 },
+
+    #[error("cannot {action}: {}{}", std::io::Error::from_raw_os_error(*errno), os_cure(*errno))]
+    Os { action: &'static str, errno: i32 },
+}
+
+impl Error {
+    /// The driver's result code, if that is all there is to this error.
+    pub fn driver_code(&self) -> Option<DriverCode> {
+        match self {
+            Self::Driver { code, .. } => Some(*code),
+            _ => None,
+        }
+    }
+
+    /// For `map_err` on a system call.
+    pub(crate) fn os(action: &'static str) -> impl Fn(rustix::io::Errno) -> Self {
+        move |errno| Self::Os { action, errno: errno.raw_os_error() }
+    }
+
+    pub(crate) fn no_imex(kind: Kind) -> Self {
+        let reason = "the driver does not permit fabric handles here; give both processes the same \
+                      IMEX channel under /dev/nvidia-caps-imex-channels, or use an fd kind";
+        Self::Unsupported { kind, reason }
+    }
+
+    pub(crate) fn check_limit(what: &'static str, requested: usize, limit: usize) -> Result<()> {
+        if requested > limit {
+            return Err(Self::Limit { what, requested: requested as u64, limit: limit as u64 });
+        }
+        Ok(())
+    }
+
+    /// Fails unless `len` bytes at `offset` lie within `available` bytes.
+    #[inline]
+    pub(crate) fn check_range(offset: u64, len: u64, available: u64) -> Result<()> {
+        if offset > available || len > available - offset {
+            return Err(Self::OutOfRange { offset, len, available });
+        }
+        Ok(())
+    }
+}
+
+fn os_cure(errno: i32) -> &'static str {
+    match errno {
+        libc::EMFILE | libc::ETOOMANYREFS => "; raise the fd limit (ulimit -n)",
+        _ => "",
+    }
+}
+
+/// Shows items with commas between them.
+pub(crate) struct List<'a, T>(pub &'a [T]);
+
+impl<T: fmt::Display> fmt::Display for List<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (i, item) in self.0.iter().enumerate() {
+            write!(f, "{}{item}", if i == 0 { "" } else { ", " })?;
+        }
+        Ok(())
+    }
+}

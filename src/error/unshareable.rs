@@ -1,0 +1,49 @@
+//! The sorts of memory that CUDA cannot share.
+
+/// Why [`register`](crate::register) refused a pointer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message explains its variant")]
+pub enum Unshareable {
+    #[error(
+        "is not CUDA memory: it is ordinary host memory, or has been freed; pass a live device \
+         pointer from SharedBuffer or cudaMalloc"
+    )]
+    NotCuda,
+
+    #[error(
+        "is pinned host memory, which CUDA IPC cannot share; use shared memory for it, or copy it \
+         to a SharedBuffer"
+    )]
+    Host,
+
+    #[error(
+        "is managed memory, which CUDA cannot share; allocate it with SharedBuffer or cudaMalloc"
+    )]
+    Managed,
+
+    #[error(
+        "is in a memory pool with no export handle type, such as the default pool, which CUDA \
+         cannot share; allocate it with SharedBuffer, cudaMalloc or a pool that has an export \
+         handle type"
+    )]
+    DefaultPool,
+
+    #[error(
+        "is VMM memory that was created with no export handle type; set requestedHandleTypes in \
+         cuMemCreate, or allocate it with SharedBuffer"
+    )]
+    VmmWithoutHandleType,
+
+    #[error(
+        "lies in the VMM range but has nothing mapped behind it; map the hole, or register each \
+         side of it alone"
+    )]
+    Hole,
+
+    #[error(
+        "cannot be exported, most likely because it is a mapping of another process's memory; \
+         pass on that process's key"
+    )]
+    Imported,
+}

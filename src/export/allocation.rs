@@ -1,0 +1,141 @@
+//! Finds the allocation under a pointer, and makes its handles.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+
+use smallvec::{SmallVec, smallvec};
+use zerocopy::IntoBytes;
+
+use crate::ctx::Relaxed;
+use crate::driver::{self, HANDLE_FABRIC, HANDLE_FD, HandleBytes, OsHandle, PointerInfo, RawPool};
+use crate::handle::{Layout, fingerprint};
+use crate::vmm::{self, Span};
+use crate::{DriverCode, Error, Handle, Kind, Result, Unshareable, ipc, peer};
+
+/// An allocation that has been identified, at the cost of a query or two.
+pub struct Located {
+    pub layout: Layout,
+    info: PointerInfo,
+    spans: SmallVec<[Span; 2]>,
+    has_fabric: bool,
+}
+
+/// An allocation that is ready to be granted.
+pub struct Allocation {
+    pub layout: Layout,
+    /// One for each chunk of VMM memory, and one in all otherwise.
+    spans: SmallVec<[Span; 2]>,
+    /// The legacy handle, or the pool pointer's.
+    handle: HandleBytes,
+    pool: RawPool,
+    pub has_fabric: bool,
+    /// The grants on all its registrations.
+    pub grants: AtomicUsize,
+}
+
+impl Located {
+    pub fn find(ptr: u64, len: u64) -> Result<Self> {
+        let refuse = |cause| Error::NotShareable { ptr, cause };
+        if len == 0 {
+            return Err(Error::InvalidArgument("a range of 0 bytes cannot be shared".into()));
+        }
+        let info = driver::pointer_info(ptr)?;
+        match info {
+            PointerInfo { is_cuda: false, .. } => return Err(refuse(Unshareable::NotCuda)),
+            PointerInfo { is_managed: true, .. } => return Err(refuse(Unshareable::Managed)),
+            PointerInfo { is_host: true, .. } => return Err(refuse(Unshareable::Host)),
+            _ => {}
+        }
+        // A fabric mapping may fault once its exporter is dead, so an fd is preferred.
+        let choose = |types: u32, by_fd, by_fabric, otherwise| match types {
+            _ if types & HANDLE_FD != 0 => Ok(by_fd),
+            _ if types & HANDLE_FABRIC != 0 => Ok(by_fabric),
+            _ => Err(refuse(otherwise)),
+        };
+        let (kind, id, spans, types);
+        if vmm::is_vmm(ptr, &info)? {
+            (spans, types) = vmm::walk(ptr, len, &info)?;
+            kind = choose(types, Kind::VmmFd, Kind::VmmFabric, Unshareable::VmmWithoutHandleType)?;
+            id = fingerprint(spans.as_bytes());
+        } else {
+            (id, types) = ([info.buffer_id, 0], info.handle_types);
+            kind = match info.pool {
+                RawPool(0) => Kind::Legacy,
+                _ => choose(types, Kind::PoolFd, Kind::PoolFabric, Unshareable::DefaultPool)?,
+            };
+            Error::check_range(ptr.wrapping_sub(info.base), len, info.len)?;
+            spans = smallvec![Span { base: info.base, len: info.len, buffer_id: info.buffer_id }];
+        }
+        let (base, last) = (spans[0].base, spans[spans.len() - 1]);
+        let layout = Layout { kind, id, base, len: last.base + last.len - base, birth: 0 };
+        Ok(Self { layout, info, spans, has_fabric: types & HANDLE_FABRIC != 0 })
+    }
+
+    /// Takes the handles that cost nothing to keep, so that memory which cannot be exported is
+    /// refused now and not at the first grant.
+    pub fn export(self) -> Result<Allocation> {
+        let Self { layout, info, spans, has_fabric } = self;
+        let handle = match layout.kind {
+            Kind::Legacy => ipc::export(info.context, layout.base),
+            Kind::PoolFd | Kind::PoolFabric => driver::pool_export_pointer(layout.base),
+            Kind::VmmFd | Kind::VmmFabric => Ok([0; 64]),
+        };
+        let handle = handle.map_err(|error| match error.driver_code() {
+            Some(DriverCode::INVALID_VALUE) => {
+                Error::NotShareable { ptr: layout.base, cause: Unshareable::Imported }
+            }
+            _ => error,
+        })?;
+        let layout = Layout { birth: peer::new_serial(), ..layout };
+        Ok(Allocation { layout, spans, handle, pool: info.pool, has_fabric, grants: 0.into() })
+    }
+}
+
+impl Allocation {
+    pub fn chunks(&self) -> usize {
+        self.spans.len()
+    }
+
+    /// Whether the same memory is still at its address.
+    pub fn is_current(&self) -> Result<bool> {
+        self.are_current(0..self.chunks())
+    }
+
+    /// Like [`Allocation::is_current`], for the part that `other` overlaps.
+    pub fn is_current_under(&self, other: &Layout) -> Result<bool> {
+        let first = self.spans.partition_point(|span| span.base + span.len <= other.base);
+        let end = self.spans.partition_point(|span| span.base < other.base + other.len);
+        self.are_current(first..end.max(first))
+    }
+
+    fn are_current(&self, chunks: Range<usize>) -> Result<bool> {
+        for span in &self.spans[chunks] {
+            if driver::buffer_id(span.base)? != span.buffer_id {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The handles of `chunks`, or [`Error::Revoked`] if other memory has taken their place.
+    pub fn handles(&self, chunks: Range<usize>, fabric: bool) -> Result<Handle<OsHandle>> {
+        let export = || match self.layout.kind {
+            Kind::Legacy => Ok(Handle::Legacy(self.handle)),
+            Kind::PoolFd | Kind::PoolFabric => {
+                let _relaxed = Relaxed::new()?;
+                Ok(Handle::Pool {
+                    pool: driver::pool_export(self.pool, fabric)?,
+                    pointer: self.handle,
+                })
+            }
+            Kind::VmmFd | Kind::VmmFabric => {
+                let _relaxed = Relaxed::new()?;
+                let each = |span: &Span| Ok((span.len, vmm::export(span.base, fabric)?));
+                self.spans[chunks.clone()].iter().map(each).collect::<Result<_>>().map(Handle::Vmm)
+            }
+        };
+        let handles = export();
+        // Ids never repeat, so if they are right after the export, they were right during it.
+        if self.are_current(chunks)? { handles } else { Err(Error::Revoked) }
+    }
+}

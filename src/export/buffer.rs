@@ -1,0 +1,132 @@
+//! Memory that is made to be shared.
+
+use std::sync::Arc;
+
+use super::{Registration, register};
+use crate::ctx::{self, Context};
+use crate::driver::{HANDLE_FABRIC, HANDLE_FD};
+use crate::ipc::LegacyAllocation;
+use crate::mempool::PoolPointer;
+use crate::vmm::AddressRange;
+use crate::{DriverCode, Error, Kind, RemoteKey, Result, cleanup};
+
+/// Far above any GPU, and low enough that rounding up cannot overflow.
+const MAX_LEN: usize = 1 << 48;
+
+/// Device memory with its registration, for programs whose own allocator cannot share.
+///
+/// The bytes start undefined. Dropping the buffer revokes it, and frees the memory once every
+/// importer has let go, in the background if need be. As with a plain drop of a
+/// [`Mapping`](crate::Mapping), that says that this process's own GPU work on it is done.
+#[derive(Debug)]
+pub struct SharedBuffer {
+    registration: Registration,
+    device: usize,
+}
+
+#[allow(clippy::len_without_is_empty, reason = "it is never empty")]
+impl SharedBuffer {
+    /// Allocates the most widely shareable memory that the GPU has: VMM memory with an fd, and also a
+    /// fabric handle where there is one; or else legacy memory.
+    pub fn new(device: usize, len: usize) -> Result<Self> {
+        let context = context_for(device, len)?;
+        let mut vmm = Self::allocate(&context, len, Kind::VmmFd, true);
+        if let Err(Error::Unsupported { .. }) = vmm {
+            vmm = Self::allocate(&context, len, Kind::VmmFd, false);
+        }
+        match vmm {
+            Err(Error::Unsupported { .. }) => Self::allocate(&context, len, Kind::Legacy, false),
+            result => result,
+        }
+    }
+
+    /// Allocates memory of one kind, or fails with [`Error::Unsupported`].
+    pub fn with_kind(kind: Kind, device: usize, len: usize) -> Result<Self> {
+        Self::allocate(&context_for(device, len)?, len, kind, kind.is_fabric())
+    }
+
+    fn allocate(context: &Arc<Context>, len: usize, kind: Kind, fabric: bool) -> Result<Self> {
+        ctx::check_supported(context.device, kind)?;
+        if fabric && kind == Kind::VmmFd {
+            ctx::check_supported(context.device, Kind::VmmFabric)?;
+        }
+        let types =
+            if kind.is_fabric() { 0 } else { HANDLE_FD } | if fabric { HANDLE_FABRIC } else { 0 };
+        let device = context.ordinal;
+        let made = match kind {
+            Kind::Legacy => LegacyAllocation::new(context, len)
+                .and_then(|memory| Self::own(memory.ptr, len, device, memory)),
+            Kind::VmmFd | Kind::VmmFabric => AddressRange::allocate(context, len, types)
+                .and_then(|memory| Self::own(memory.ptr, len, device, memory)),
+            Kind::PoolFd | Kind::PoolFabric => PoolPointer::allocate(context, len, types)
+                .and_then(|memory| Self::own(memory.ptr, len, device, memory)),
+        };
+        made.map_err(|error| match error.driver_code() {
+            Some(DriverCode::NOT_PERMITTED | DriverCode::NOT_SUPPORTED) if fabric => {
+                Error::no_imex(kind)
+            }
+            _ => error,
+        })
+    }
+
+    fn own(
+        ptr: u64,
+        len: usize,
+        device: usize,
+        memory: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        // SAFETY: the registration owns the memory, and frees it only once it is revoked.
+        let mut registration = unsafe { register(ptr, len) }?;
+        registration.keep_alive(memory);
+        Ok(Self { registration, device })
+    }
+
+    /// The device pointer.
+    pub fn ptr(&self) -> u64 {
+        self.key().address
+    }
+
+    /// The length that was asked for, in bytes.
+    pub fn len(&self) -> usize {
+        self.key().len()
+    }
+
+    /// The ordinal of the GPU that holds it.
+    pub fn device(&self) -> usize {
+        self.device
+    }
+
+    /// The key to the whole buffer.
+    pub fn key(&self) -> &RemoteKey {
+        self.registration.key()
+    }
+
+    /// For [`Registration::revoke`] and [`Registration::portable_key`].
+    pub fn registration(&self) -> &Registration {
+        &self.registration
+    }
+
+    /// Copies the bytes at `offset` to the host, and returns when that is done. The copy does not
+    /// wait for work on any stream.
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        Error::check_range(offset as u64, into.len() as u64, self.len() as u64)?;
+        // SAFETY: the range is within this buffer.
+        unsafe { ctx::read_device(self.device, self.ptr() + offset as u64, into) }
+    }
+
+    /// Copies from the host to `offset`, like [`SharedBuffer::read`].
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        Error::check_range(offset as u64, bytes.len() as u64, self.len() as u64)?;
+        // SAFETY: the range is within this buffer.
+        unsafe { ctx::write_device(self.device, self.ptr() + offset as u64, bytes) }
+    }
+}
+
+fn context_for(device: usize, len: usize) -> Result<Arc<Context>> {
+    cleanup::enter()?;
+    if len == 0 {
+        return Err(Error::InvalidArgument("a buffer cannot be 0 bytes long".into()));
+    }
+    Error::check_limit("bytes in a buffer", len, MAX_LEN)?;
+    Context::of(device)
+}

@@ -1,0 +1,197 @@
+//! What this process has registered, and who holds it. No driver call is made under the lock.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
+
+use hashbrown::{HashMap, HashSet};
+use parking_lot::{Condvar, Mutex};
+
+use super::allocation::Allocation;
+use crate::handle::Layout;
+use crate::os::worker::Workers;
+use crate::peer::Client;
+use crate::{Event, KeyId, Peer, RemoteKey, Result, events, life};
+
+pub static TABLE: LazyLock<Mutex<Table>> = LazyLock::new(Mutex::default);
+/// Notified when a revoked registration loses its last holder.
+pub static REVOKED: Condvar = Condvar::new();
+static FREERS: Workers = Workers::new("cic-free", 1);
+
+/// Keeps a registration's memory allocated.
+pub type Owner = Box<dyn Send + Sync>;
+
+#[derive(Default)]
+pub struct Table {
+    /// By serial. A record goes when it is revoked and has no holder.
+    pub records: HashMap<u64, Record>,
+    /// The allocations that have a registration which is not revoked, by base and id.
+    pub sites: BTreeMap<SiteKey, Site>,
+    /// By client token, for the clients that hold any.
+    pub grants: HashMap<u64, Holdings>,
+    pub sweep_is_due: bool,
+    /// The number of sites at which `key_for` next looks for freed ones.
+    pub collect_at: usize,
+}
+
+pub type SiteKey = (u64, [u64; 2]);
+
+pub fn site_key(layout: &Layout) -> SiteKey {
+    (layout.base, layout.id)
+}
+
+pub struct Site {
+    pub allocation: Arc<Allocation>,
+    pub serials: HashSet<u64>,
+    /// The key of the registration that `key_for` keeps.
+    pub automatic: Option<RemoteKey>,
+}
+
+pub struct Record {
+    pub allocation: Arc<Allocation>,
+    pub address: u64,
+    pub len: u64,
+    pub automatic: bool,
+    pub revoked: bool,
+    /// Client tokens and their grants.
+    pub holders: HashSet<(u64, u64)>,
+    /// Whether the end of its revocation is an event.
+    pub announce: bool,
+    pub owner: Option<Owner>,
+}
+
+pub struct Holdings {
+    pub client: Arc<Client>,
+    /// The registration of each grant.
+    pub serials: HashMap<u64, u64>,
+}
+
+impl Table {
+    /// Bars new grants on these registrations and tells their holders, each in one message.
+    pub fn revoke(&mut self, serials: impl IntoIterator<Item = u64>) {
+        let mut by_client: BTreeMap<u64, Vec<u64>> = BTreeMap::new();
+        for serial in serials {
+            let Some(record) = self.records.get_mut(&serial).filter(|r| !r.revoked) else {
+                continue;
+            };
+            record.revoked = true;
+            for &(token, grant) in &record.holders {
+                by_client.entry(token).or_default().push(grant);
+            }
+            let key = site_key(&record.allocation.layout);
+            if let std::collections::btree_map::Entry::Occupied(mut site) = self.sites.entry(key) {
+                site.get_mut().serials.remove(&serial);
+                site.get_mut().automatic.take_if(|_| record.automatic);
+                if site.get().serials.is_empty() {
+                    site.remove();
+                }
+            }
+            self.finish_if_free(serial);
+        }
+        for (token, grants) in by_client {
+            self.grants[&token].client.revoke(&grants);
+        }
+    }
+
+    /// Revokes every registration of an allocation that has been freed. Returns how many.
+    pub fn revoke_site(&mut self, layout: &Layout) -> usize {
+        let serials = self.sites.get(&site_key(layout)).map(|site| site.serials.clone());
+        let serials = serials.unwrap_or_default();
+        self.revoke(serials.iter().copied());
+        serials.len()
+    }
+
+    /// Records a grant on a registration that is not revoked.
+    pub fn hold(&mut self, client: &Arc<Client>, grant: u64, serial: u64) {
+        let Some(record) = self.records.get_mut(&serial) else { return };
+        if record.holders.insert((client.token(), grant)) {
+            record.allocation.grants.fetch_add(1, Relaxed);
+            client.grants.fetch_add(1, Relaxed);
+            let new = || Holdings { client: client.clone(), serials: HashMap::new() };
+            self.grants.entry(client.token()).or_insert_with(new).serials.insert(grant, serial);
+        }
+    }
+
+    pub fn serial_of(&self, client: &Client, grant: u64) -> Option<u64> {
+        self.grants.get(&client.token())?.serials.get(&grant).copied()
+    }
+
+    pub fn release(&mut self, client: &Client, grant: u64) {
+        let token = client.token();
+        let Some(holdings) = self.grants.get_mut(&token) else { return };
+        let Some(serial) = holdings.serials.remove(&grant) else { return };
+        client.grants.fetch_sub(1, Relaxed);
+        if holdings.serials.is_empty() {
+            self.grants.remove(&token);
+        }
+        if let Some(record) = self.records.get_mut(&serial) {
+            record.holders.remove(&(token, grant));
+            record.allocation.grants.fetch_sub(1, Relaxed);
+            self.finish_if_free(serial);
+        }
+    }
+
+    fn finish_if_free(&mut self, serial: u64) {
+        let hashbrown::hash_map::Entry::Occupied(found) = self.records.entry(serial) else {
+            return;
+        };
+        if !found.get().revoked || !found.get().holders.is_empty() {
+            return;
+        }
+        let record = found.remove();
+        if record.announce {
+            events::emit(Event::RevokeDone { key: KeyId { exporter: life::process().id, serial } });
+        }
+        if let Some(owner) = record.owner {
+            FREERS.run(move || drop(owner));
+        }
+        REVOKED.notify_all();
+    }
+}
+
+pub fn revoke_everything() {
+    let mut table = TABLE.lock();
+    let serials: Vec<u64> = table.records.keys().copied().collect();
+    table.revoke(serials);
+}
+
+pub fn wake_revokers() {
+    REVOKED.notify_all();
+}
+
+/// Whether an allocation that one of this process's portable keys names is still registered.
+pub fn is_own_and_current(layout: &Layout) -> Result<bool> {
+    let allocation = TABLE.lock().sites.get(&site_key(layout)).map(|site| site.allocation.clone());
+    allocation.map_or(Ok(false), |found| Ok(found.layout.len == layout.len && found.is_current()?))
+}
+
+/// A process that maps this one's memory.
+#[derive(Clone, Debug, borsh::BorshSerialize, borsh::BorshDeserialize)]
+#[non_exhaustive]
+pub struct Importer {
+    /// The process, with its pid as the exporter sees it.
+    pub peer: Peer,
+    /// The registrations that it maps.
+    pub registrations: u64,
+    /// Their bytes.
+    pub bytes: u64,
+    /// Those of them that are revoked, and wait for it to let go.
+    pub revoking: u64,
+}
+
+/// The number of registrations, their bytes, and who maps them.
+pub fn summary() -> (u64, u64, Vec<Importer>) {
+    let table = TABLE.lock();
+    let importer = |holdings: &Holdings| {
+        let serials: HashSet<&u64> = holdings.serials.values().collect();
+        let records = || serials.iter().filter_map(|serial| table.records.get(*serial));
+        Importer {
+            peer: holdings.client.peer(),
+            registrations: serials.len() as u64,
+            bytes: records().map(|record| record.len).sum(),
+            revoking: records().filter(|record| record.revoked).count() as u64,
+        }
+    };
+    let bytes = table.records.values().map(|record| record.len).sum();
+    (table.records.len() as u64, bytes, table.grants.values().map(importer).collect())
+}

@@ -1,0 +1,125 @@
+//! The thread that lands the flights that nobody polls. It sleeps while there are none.
+//!
+//! A callback on the stream would need no polling, but would cost each post several microseconds,
+//! and could not run once the context has failed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::{Flight, hangar};
+use crate::cache::Closer;
+use crate::os::worker::Workers;
+use crate::watchdog::alarm;
+use crate::watchdog::wait::{Deadline, Wait};
+use crate::{PeerId, Result, life};
+
+/// The pause between two looks grows from one of the first two to the last.
+const HURRIED: Duration = Duration::from_micros(20);
+const USUAL: Duration = Duration::from_millis(1);
+const LONGEST: Duration = Duration::from_millis(5);
+
+static THREAD: Workers = Workers::new("cic-poll", 1);
+static LIST: Mutex<List> = Mutex::new(List { flights: BTreeMap::new(), pause: None });
+static NEWS: Condvar = Condvar::new();
+/// The poller is about to look anyway.
+static IS_QUICK: AtomicBool = AtomicBool::new(false);
+
+struct List {
+    /// By address.
+    flights: BTreeMap<usize, Arc<Flight>>,
+    /// `None` while the poller is not running.
+    pause: Option<Duration>,
+}
+
+/// A flight stays listed until the poller finds it on the ground, so most posts need not call this.
+#[cold]
+pub fn list(flight: Arc<Flight>) {
+    let mut list = LIST.lock();
+    list.flights.insert(Arc::as_ptr(&flight) as usize, flight);
+    match &mut list.pause {
+        Some(pause) => *pause = USUAL.min(*pause),
+        None => {
+            list.pause = Some(USUAL);
+            THREAD.run(run);
+        }
+    }
+}
+
+/// Says that someone waits to be told of a landing.
+#[inline]
+pub fn hurry() {
+    if !IS_QUICK.load(Relaxed)
+        && let Some(pause) = &mut LIST.lock().pause
+    {
+        *pause = HURRIED;
+        IS_QUICK.store(true, Relaxed);
+        NEWS.notify_one();
+    }
+}
+
+fn run() {
+    let mut looked_for = Duration::ZERO;
+    let mut flights = Vec::new();
+    loop {
+        let mut list = LIST.lock();
+        let Some(pause) =
+            list.pause.filter(|_| !list.flights.is_empty() && !life::is(life::EXITING))
+        else {
+            list.pause = None;
+            return IS_QUICK.store(false, Relaxed);
+        };
+        list.pause = Some(LONGEST.min(pause + pause / 8));
+        IS_QUICK.store(pause < 5 * HURRIED, Relaxed);
+        // However many flights there are, looking takes at most a fifth of a core.
+        NEWS.wait_for(&mut list, pause.max(4 * looked_for).min(10 * LONGEST));
+        flights.extend(list.flights.values().cloned());
+        drop(list);
+        let start = Instant::now();
+        flights.drain(..).for_each(|flight| _ = visit(flight));
+        looked_for = start.elapsed();
+    }
+}
+
+/// Says whether the flight is on the ground.
+fn visit(flight: Arc<Flight>) -> bool {
+    if flight.flying.load(Acquire) {
+        // After a reset the event is gone, and must not be asked.
+        flight.event.context.was_reset();
+        if !flight.try_land(Closer::Background) {
+            if alarm::check(alarm::escalations()).is_err() {
+                flight.wake();
+            }
+            return false;
+        }
+    }
+    let Some(mut hold) = flight.hold.try_lock().filter(|_| !flight.flying.load(Acquire)) else {
+        return false;
+    };
+    hold.listed = false;
+    LIST.lock().flights.remove(&(Arc::as_ptr(&flight) as usize));
+    drop(hold);
+    if flight.abandoned.swap(false, AcqRel) {
+        hangar::put_back(flight);
+    }
+    true
+}
+
+/// For teardown. The flights that are still in the air at the deadline keep their leases.
+pub fn land_all(deadline: Deadline) -> Result<()> {
+    let wait = Wait::new(&"waiting for copies in flight", PeerId::NONE, deadline);
+    loop {
+        let mut flights: Vec<_> = LIST.lock().flights.values().cloned().collect();
+        // At exit only copies are waited for. What waits for the host's own work stays leased.
+        let is_copy = |flight: &Flight| flight.slot.turn() & 1 == 1 || !life::is(life::EXITING);
+        flights.retain(|flight| !visit(flight.clone()) && is_copy(flight));
+        if flights.is_empty() {
+            return Ok(());
+        }
+        wait.nap(USUAL)?;
+    }
+}

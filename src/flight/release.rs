@@ -1,0 +1,98 @@
+//! Letting go of memory once the host's stream is done with it.
+
+use std::sync::Arc;
+
+use super::{Boarding, Hold, Ticket};
+use crate::ctx::{AsStream, Context, Current, Stream};
+use crate::{Error, Mapping, Result, SharedBuffer, driver, life};
+
+impl Mapping {
+    /// Ends the lease once the work now queued on `stream` is done. Does not wait for that.
+    ///
+    /// A stream that is capturing a graph has no such time, so the lease then lasts until exit, and a
+    /// warning says so. [`Mapping::try_release_after`] hands it back instead.
+    pub fn release_after(self, stream: &impl AsStream) {
+        let device = self.device();
+        if let Err((mapping, error)) = self.try_release_after(stream) {
+            release_slowly(mapping, device, stream.as_stream(), error);
+        }
+    }
+
+    /// Like [`Mapping::release_after`], but on an error the caller keeps the lease.
+    pub fn try_release_after(self, stream: &impl AsStream) -> Result<(), (Self, Error)> {
+        let device = self.device();
+        hold_until(self, device, stream.as_stream(), |hold, mapping| hold.leases.push(mapping))
+    }
+}
+
+impl SharedBuffer {
+    /// Drops the buffer once the work now queued on `stream` is done, like
+    /// [`Mapping::release_after`].
+    pub fn release_after(self, stream: &impl AsStream) {
+        let (device, stream) = (self.device(), stream.as_stream());
+        let stow = |hold: &mut Hold, buffer| hold.guard = Some(Arc::new(buffer));
+        if let Err((buffer, error)) = hold_until(self, device, stream, stow) {
+            release_slowly(buffer, device, stream, error);
+        }
+    }
+}
+
+fn hold_until<T>(
+    memory: T,
+    device: usize,
+    stream: Stream,
+    stow: impl FnOnce(&mut Hold, T),
+) -> Result<(), (T, Error)> {
+    // No driver call can be relied on any more, and the driver is about to unmap everything.
+    if life::is(life::FORKED | life::EXITING | life::DRIVER_GONE) {
+        std::mem::forget(memory);
+        return Ok(());
+    }
+    let ticket = match Ticket::new(device) {
+        Ok(ticket) => ticket,
+        Err(error) => return Err((memory, error)),
+    };
+    let mut boarding = ticket.board();
+    if let Err(error) = mark(&mut boarding, stream) {
+        return Err((memory, error));
+    }
+    stow(&mut boarding.hold, memory);
+    boarding.depart();
+    Ok(())
+}
+
+/// Makes the flight's event stand for the work on `stream`.
+fn mark(boarding: &mut Boarding, stream: Stream) -> Result<()> {
+    let event = boarding.event();
+    let _current = Current::new(event.context.raw)?;
+    if stream.context()? == event.context.raw {
+        return driver::event_record(event.raw, stream.raw());
+    }
+    let own = boarding.stream()?;
+    event.order(stream, own)?;
+    driver::event_record(event.raw, own)
+}
+
+/// With no event to ask, `memory` is dropped only if the stream can be waited for.
+#[cold]
+fn release_slowly<T>(memory: T, device: usize, stream: Stream, error: Error) {
+    let waited = match error {
+        Error::Capturing => Err(error),
+        _ => Context::of(device).and_then(|context| {
+            let _entered = context.enter()?;
+            stream.context().and_then(|_| driver::stream_synchronize(stream.raw()))
+        }),
+    };
+    match waited {
+        Ok(()) => drop(memory),
+        Err(Error::Driver { code, .. }) if code.ends_the_context() => drop(memory),
+        Err(error) => {
+            if !life::is(life::EXITING | life::DRIVER_GONE) {
+                log::warn!(
+                    "memory stays in use until exit, since its stream cannot be followed: {error}"
+                );
+            }
+            std::mem::forget(memory);
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Legacy IPC: handles for `cuMemAlloc` memory, and for events.
+
+mod event;
+
+use std::sync::Arc;
+
+pub use event::IpcEvent;
+
+use crate::Result;
+use crate::ctx::{Context, Current, Relaxed};
+use crate::driver::{self, HandleBytes, RawContext};
+
+/// A legacy handle exposes the whole block that its allocation lies in.
+const BLOCK: usize = 2 << 20;
+
+pub fn export(owner: RawContext, base: u64) -> Result<HandleBytes> {
+    let _entered = (Current::new(owner)?, Relaxed::new()?);
+    driver::ipc_export(base)
+}
+
+/// One open of a legacy handle, in one context.
+pub struct LegacyImport {
+    pub ptr: u64,
+    context: Arc<Context>,
+}
+
+impl LegacyImport {
+    pub fn open(context: &Arc<Context>, handle: &HandleBytes) -> Result<Self> {
+        let _entered = context.enter()?;
+        Ok(Self { ptr: driver::ipc_open(handle)?, context: context.clone() })
+    }
+}
+
+impl Drop for LegacyImport {
+    fn drop(&mut self) {
+        // SAFETY: this value is the one open, and leases keep it alive while it is in use.
+        self.context.release("a legacy mapping", || unsafe { driver::ipc_close(self.ptr) });
+    }
+}
+
+/// Memory from `cuMemAlloc`, in blocks that hold nothing else.
+pub struct LegacyAllocation {
+    pub ptr: u64,
+    context: Arc<Context>,
+}
+
+impl LegacyAllocation {
+    pub fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
+        let _entered = context.enter()?;
+        Ok(Self { ptr: driver::alloc(len.next_multiple_of(BLOCK))?, context: context.clone() })
+    }
+}
+
+impl Drop for LegacyAllocation {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the allocation.
+        self.context.release("a buffer", || unsafe { driver::free(self.ptr) });
+    }
+}

@@ -1,0 +1,203 @@
+//! Keys and mailbox addresses: the bytes that processes exchange.
+
+mod place;
+mod unwatched;
+mod wire;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub(crate) use place::Place;
+pub use unwatched::Origin;
+pub(crate) use unwatched::Unwatched;
+use wire::{Class, Header};
+
+use crate::{Error, KeyId, Kind, PeerId, Result};
+
+/// Admits its bearer to one registration or mailbox.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Ticket {
+    pub issuer: PeerId,
+    pub serial: u64,
+    pub secret: [u64; 2],
+    pub place: Place,
+}
+
+/// Names a range of a peer's GPU memory, and admits whoever holds it.
+///
+/// A key is a bearer secret: send it only to processes that may read and write the memory. It is
+/// plain data, and needs neither a GPU nor initialisation to parse, slice or drop. `Debug` shows no
+/// secret.
+#[derive(Clone)]
+pub struct RemoteKey {
+    pub(crate) ticket: Ticket,
+    pub(crate) address: u64,
+    pub(crate) len: u64,
+    pub(crate) kind: Kind,
+    pub(crate) unwatched: Option<Arc<Unwatched>>,
+}
+
+#[allow(clippy::len_without_is_empty, reason = "a length in bytes, not a collection")]
+impl RemoteKey {
+    /// The size of a watched key in bytes. An unwatched key is longer, by its handles.
+    pub const LEN: usize = wire::FIXED_LEN;
+
+    /// Parses what [`RemoteKey::to_bytes`] wrote. Any other bytes give an error.
+    #[inline]
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let (header, body) = Header::parse(bytes)?;
+        let mut key = Self {
+            ticket: header.ticket(),
+            address: header.address.get(),
+            len: header.len.get(),
+            kind: header.kind()?,
+            unwatched: None,
+        };
+        if key.address.checked_add(key.len).is_none() {
+            return Err(Error::InvalidKey { reason: "its range wraps around" });
+        }
+        match header.class()? {
+            Class::Watched if body.is_empty() => {}
+            Class::Watched => return Err(Error::InvalidKey { reason: "it is too long" }),
+            Class::Unwatched => key.read_handles(body)?,
+            Class::Mailbox => return Err(Error::InvalidKey { reason: "it is a mailbox address" }),
+        }
+        Ok(key)
+    }
+
+    /// The key as bytes, for any channel. Equal keys give equal bytes.
+    ///
+    /// Bytes cannot carry an fd, so those of a key that was built from fds do not parse.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.encoded_len()];
+        self.encode(&mut bytes);
+        bytes
+    }
+
+    /// The length of [`RemoteKey::to_bytes`].
+    #[inline]
+    pub fn encoded_len(&self) -> usize {
+        Self::LEN + self.body().len()
+    }
+
+    /// Like [`RemoteKey::to_bytes`], into the start of `buffer`. Returns the length.
+    #[inline]
+    pub fn write_to(&self, buffer: &mut [u8]) -> Result<usize> {
+        let len = self.encoded_len();
+        Error::check_range(0, len as u64, buffer.len() as u64)?;
+        self.encode(&mut buffer[..len]);
+        Ok(len)
+    }
+
+    #[inline]
+    fn body(&self) -> &[u8] {
+        self.unwatched.as_ref().map_or(&[], |unwatched| &unwatched.body)
+    }
+
+    #[inline]
+    fn encode(&self, into: &mut [u8]) {
+        let class = if self.is_watched() { Class::Watched } else { Class::Unwatched };
+        Header::new(class, self.kind, &self.ticket, self.address, self.len)
+            .write(self.body(), into);
+    }
+
+    /// A key for `len` bytes at `offset` within this one. It shares this key's registration and
+    /// cache entry, and its secret: a slice narrows the range, but does not confine its holder.
+    #[inline]
+    pub fn slice(&self, offset: usize, len: usize) -> Result<Self> {
+        Error::check_range(offset as u64, len as u64, self.len)?;
+        Ok(Self { address: self.address + offset as u64, len: len as u64, ..self.clone() })
+    }
+
+    /// The length of the range in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    /// Where the range starts in the exporter's address space.
+    #[inline]
+    pub fn remote_address(&self) -> u64 {
+        self.address
+    }
+
+    /// How the memory is shared.
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// The process that owns the memory.
+    #[inline]
+    pub fn exporter(&self) -> PeerId {
+        self.ticket.issuer
+    }
+
+    /// The name under which events speak of this key.
+    pub fn id(&self) -> KeyId {
+        KeyId { exporter: self.ticket.issuer, serial: self.ticket.serial }
+    }
+
+    /// Whether the exporter knows of this key's mappings and can take them back.
+    #[inline]
+    pub fn is_watched(&self) -> bool {
+        self.unwatched.is_none()
+    }
+}
+
+impl PartialEq for RemoteKey {
+    fn eq(&self, other: &Self) -> bool {
+        let fields = |key: &Self| (key.ticket, key.address, key.len, key.kind);
+        fields(self) == fields(other) && self.body() == other.body()
+    }
+}
+
+impl Eq for RemoteKey {}
+
+impl fmt::Debug for RemoteKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteKey")
+            .field("id", &self.id())
+            .field("kind", &self.kind)
+            .field("address", &format_args!("{:#x}", self.address))
+            .field("len", &self.len)
+            .field("watched", &self.is_watched())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Names a [`Mailbox`](crate::Mailbox), and lets whoever holds it send there. Like a key, it is a
+/// bearer secret.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct PeerAddress(pub(crate) Ticket);
+
+impl PeerAddress {
+    /// The size of an address in bytes.
+    pub const LEN: usize = wire::FIXED_LEN;
+
+    /// Parses what [`PeerAddress::to_bytes`] wrote. Any other bytes give an error.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let address = Self(Header::parse(bytes)?.0.ticket());
+        if address.to_bytes() != bytes {
+            return Err(Error::InvalidKey { reason: "it is not a mailbox address" });
+        }
+        Ok(address)
+    }
+
+    /// The address as bytes, for any channel.
+    pub fn to_bytes(&self) -> [u8; Self::LEN] {
+        let mut bytes = [0; Self::LEN];
+        Header::new(Class::Mailbox, Kind::Legacy, &self.0, 0, 0).write(&[], &mut bytes);
+        bytes
+    }
+
+    /// The process that owns the mailbox.
+    pub fn peer(&self) -> PeerId {
+        self.0.issuer
+    }
+}
+
+impl fmt::Debug for PeerAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PeerAddress").field("peer", &self.peer()).finish_non_exhaustive()
+    }
+}

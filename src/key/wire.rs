@@ -1,0 +1,142 @@
+//! The byte layout of keys and addresses: a header, a body if it is unwatched, and a checksum.
+//! `docs/wire-format.md` describes it.
+
+use xxhash_rust::xxh3::xxh3_64;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::{Place, Ticket};
+use crate::{Error, Kind, PeerId, Result};
+
+const MAGIC: [u8; 4] = *b"CICK";
+const VERSION: u8 = 1;
+const CHECKSUM_LEN: usize = 8;
+pub const FIXED_LEN: usize = size_of::<Header>() + CHECKSUM_LEN;
+/// Room for the most chunks that a key may have.
+const MAX_LEN: usize = 80 << 20;
+
+pub enum Class {
+    Watched,
+    Unwatched,
+    Mailbox,
+}
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct Header {
+    magic: [u8; 4],
+    version: u8,
+    class: u8,
+    kind: u8,
+    zero: u8,
+    issuer: [U64; 2],
+    serial: U64,
+    secret: [U64; 2],
+    pub address: U64,
+    pub len: U64,
+    host: U64,
+    network: U32,
+    directory: U32,
+}
+
+impl Header {
+    #[inline]
+    pub fn new(class: Class, kind: Kind, ticket: &Ticket, address: u64, len: u64) -> Self {
+        Self {
+            magic: MAGIC,
+            version: VERSION,
+            class: class as u8,
+            kind: kind as u8,
+            zero: 0,
+            issuer: ticket.issuer.0.map(U64::new),
+            serial: ticket.serial.into(),
+            secret: ticket.secret.map(U64::new),
+            address: address.into(),
+            len: len.into(),
+            host: ticket.place.host.into(),
+            network: ticket.place.network.into(),
+            directory: ticket.place.directory.into(),
+        }
+    }
+
+    /// `into` is exactly as long as the result.
+    #[inline]
+    pub fn write(&self, body: &[u8], into: &mut [u8]) {
+        let (covered, checksum) = into.split_at_mut(size_of::<Self>() + body.len());
+        covered[..size_of::<Self>()].copy_from_slice(self.as_bytes());
+        covered[size_of::<Self>()..].copy_from_slice(body);
+        checksum.copy_from_slice(&xxh3_64(covered).to_le_bytes());
+    }
+
+    /// The header and the body.
+    #[inline(always)]
+    pub fn parse(bytes: &[u8]) -> Result<(&Self, &[u8])> {
+        if let Some((covered, checksum)) = bytes.split_last_chunk::<CHECKSUM_LEN>()
+            && let Ok((header, body)) = Self::ref_from_prefix(covered)
+            && (header.magic, header.version, header.zero) == (MAGIC, VERSION, 0)
+            && bytes.len() <= MAX_LEN
+        {
+            // With its length known, the hash of a watched key compiles to straight-line code.
+            let sum = if body.is_empty() { xxh3_64(header.as_bytes()) } else { long_sum(covered) };
+            if sum == u64::from_le_bytes(*checksum) {
+                return Ok((header, body));
+            }
+        }
+        Err(diagnose(bytes))
+    }
+
+    #[inline]
+    pub fn class(&self) -> Result<Class> {
+        match self.class {
+            0 => Ok(Class::Watched),
+            1 => Ok(Class::Unwatched),
+            2 => Ok(Class::Mailbox),
+            _ => Err(Error::InvalidKey { reason: "its class is unknown" }),
+        }
+    }
+
+    #[inline]
+    pub fn kind(&self) -> Result<Kind> {
+        match Kind::ALL.get(usize::from(self.kind)) {
+            Some(kind) => Ok(*kind),
+            None => Err(Error::InvalidKey { reason: "its kind of memory is unknown" }),
+        }
+    }
+
+    #[inline]
+    pub fn ticket(&self) -> Ticket {
+        Ticket {
+            issuer: PeerId([self.issuer[0].get(), self.issuer[1].get()]),
+            serial: self.serial.get(),
+            secret: [self.secret[0].get(), self.secret[1].get()],
+            place: Place {
+                host: self.host.get(),
+                network: self.network.get(),
+                directory: self.directory.get(),
+            },
+        }
+    }
+}
+
+#[inline(never)]
+fn long_sum(covered: &[u8]) -> u64 {
+    xxh3_64(covered)
+}
+
+#[cold]
+fn diagnose(bytes: &[u8]) -> Error {
+    let reason = match bytes.strip_prefix(&MAGIC) {
+        Some(&[found, ..]) if found != VERSION => {
+            return Error::KeyVersion { found, supported: VERSION };
+        }
+        // The magic, as hex and as base64.
+        None if bytes.starts_with(b"4349434") || bytes.starts_with(b"Q0lDS") => {
+            "it is still hex or base64 text; decode it first"
+        }
+        None if bytes.len() >= MAGIC.len() => "it does not start with \"CICK\"",
+        _ if bytes.len() < FIXED_LEN => "it is cut short",
+        _ if bytes.len() > MAX_LEN => "it is longer than any key",
+        _ => "its checksum is wrong, so it was changed, cut short or padded on the way",
+    };
+    Error::InvalidKey { reason }
+}

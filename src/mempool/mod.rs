@@ -1,0 +1,70 @@
+//! Memory pools and their pointers.
+
+use std::sync::Arc;
+
+use crate::Result;
+use crate::ctx::{self, Context, OwnedStream};
+use crate::driver::{self, HandleBytes, OsHandle, PoolProperties, RawPool};
+
+/// One create or import of a pool. The driver gives each import of one pool the same handle and
+/// counts them, so the pool goes with its last pointer.
+pub struct Pool(pub RawPool);
+
+impl Pool {
+    pub fn import(handle: &OsHandle) -> Result<Self> {
+        driver::pool_import(handle).map(Self)
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        // SAFETY: this value is one create or import.
+        ctx::release("a pool", || unsafe { driver::pool_destroy(self.0) });
+    }
+}
+
+/// An allocation in a pool, imported or our own.
+pub struct PoolPointer {
+    pub ptr: u64,
+    pool: Arc<Pool>,
+    context: Arc<Context>,
+}
+
+impl PoolPointer {
+    /// One free unmaps every import of a pool pointer, so the caller makes sure that there is no
+    /// other in this process.
+    pub fn import(context: &Arc<Context>, pool: &Arc<Pool>, handle: &HandleBytes) -> Result<Self> {
+        let ptr = driver::pool_import_pointer(pool.0, handle)?;
+        Ok(Self { ptr, pool: pool.clone(), context: context.clone() })
+    }
+
+    /// New memory in a pool of its own: a pool that can be shared never shrinks, so only destroying
+    /// it gives the memory back.
+    pub fn allocate(context: &Arc<Context>, len: usize, handle_types: u32) -> Result<Self> {
+        let _entered = context.enter()?;
+        let properties = PoolProperties::new(context.device, handle_types);
+        let pool = Arc::new(Pool(driver::pool_create(&properties)?));
+        let stream = OwnedStream::new(context)?;
+        let ptr = driver::pool_alloc(pool.0, len, stream.raw)?;
+        let pointer = Self { ptr, pool, context: context.clone() };
+        driver::stream_synchronize(stream.raw)?;
+        Ok(pointer)
+    }
+
+    pub fn grant(&self, device: i32) -> Result<()> {
+        driver::pool_set_access(self.pool.0, device)
+    }
+}
+
+impl Drop for PoolPointer {
+    fn drop(&mut self) {
+        driver::release("a pool pointer", || {
+            // The pointer outlives a device reset, but freeing it takes a context.
+            let revived = self.context.was_reset().then(|| Context::retain(self.context.ordinal));
+            let revived = revived.transpose()?;
+            let _entered = revived.as_ref().unwrap_or(&self.context).enter()?;
+            // SAFETY: this value owns the pointer, and leases keep it alive while it is in use.
+            unsafe { driver::free(self.ptr) }
+        });
+    }
+}

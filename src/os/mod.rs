@@ -1,0 +1,18 @@
+//! Threads, fds and queues that leave the host undisturbed.
+
+pub mod fd;
+pub mod inbox;
+pub mod worker;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use zerocopy::IntoBytes;
+
+use crate::{Error, Result};
+
+/// 128 bits from the kernel.
+pub fn random() -> Result<[u64; 2]> {
+    let mut words = [0u64; 2];
+    rustix::io::retry_on_intr(|| getrandom(words.as_mut_bytes(), GetRandomFlags::empty()))
+        .map_err(Error::os("read random bytes"))?;
+    Ok(words)
+}

@@ -1,0 +1,118 @@
+//! Accepts connections, and bounds what strangers can cost.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use rustix::net::SocketFlags;
+
+use super::address;
+use super::client::Client;
+use super::reactor::{Reactor, Watcher};
+use crate::Result;
+use crate::key::Place;
+use crate::os::fd::Fd;
+use crate::os::worker::Workers;
+
+/// Connections that have shown no secret yet. Past this, the oldest is closed; an honest one that is
+/// closed before it could speak connects again.
+const MAX_STRANGERS: usize = 64;
+const MAX_MEMBERS: usize = 8192;
+
+/// Timers of this layer, and answers to surveys.
+pub static CHORES: Workers = Workers::new("cic-chores", 1);
+
+/// By token, which is also by age.
+struct Clients {
+    strangers: BTreeMap<u64, Arc<Client>>,
+    members: BTreeMap<u64, Arc<Client>>,
+}
+
+static CLIENTS: Mutex<Clients> =
+    Mutex::new(Clients { strangers: BTreeMap::new(), members: BTreeMap::new() });
+
+/// Starts to listen, once, and says where.
+#[inline]
+pub fn listen() -> Result<Place> {
+    static PLACE: OnceLock<Place> = OnceLock::new();
+    static STARTING: Mutex<()> = Mutex::new(());
+    if let Some(place) = PLACE.get() {
+        return Ok(*place);
+    }
+    let _one_starter = STARTING.lock();
+    if let Some(place) = PLACE.get() {
+        return Ok(*place);
+    }
+    let (place, reactor) = (address::place()?, Reactor::get()?);
+    for fd in address::bind()? {
+        let listener = Arc::new(Listener { fd, token: super::new_serial(), reactor });
+        reactor.watch(&listener.fd, listener.token, listener.clone())?;
+    }
+    Ok(*PLACE.get_or_init(|| place))
+}
+
+struct Listener {
+    fd: Fd,
+    token: u64,
+    reactor: &'static Reactor,
+}
+
+impl Watcher for Listener {
+    fn ready(self: Arc<Self>, _: EventFlags, buffer: &mut [u8]) {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        for _ in 0..16 {
+            match Fd::new(|| rustix::net::accept_with(&self.fd, flags)) {
+                Ok(fd) => admit(Arc::new(Client::new(fd, self.reactor)), buffer),
+                Err(Errno::AGAIN) => return,
+                // Out of fds or memory. The connection keeps the socket readable, so look away.
+                Err(_) => {
+                    self.reactor.poller.modify(&self.fd, self.token, EventFlags::empty());
+                    return CHORES.run_after(Duration::from_millis(20), move || {
+                        self.reactor.poller.modify(&self.fd, self.token, EventFlags::IN);
+                    });
+                }
+            }
+        }
+    }
+}
+
+fn admit(client: Arc<Client>, buffer: &mut [u8]) {
+    let socket = &client.socket;
+    if socket.reactor.watch(&socket.fd, socket.token, client.clone()).is_err() {
+        return;
+    }
+    CLIENTS.lock().strangers.insert(socket.token, client.clone());
+    client.ready(EventFlags::IN, buffer);
+    let mut clients = CLIENTS.lock();
+    if clients.strangers.len() > MAX_STRANGERS
+        && let Some((_, oldest)) = clients.strangers.pop_first()
+    {
+        drop(clients);
+        oldest.close();
+    }
+}
+
+/// Makes a stranger a member, unless there are too many.
+pub fn promote(client: &Arc<Client>) -> bool {
+    let mut clients = CLIENTS.lock();
+    let has_room = clients.members.len() < MAX_MEMBERS;
+    if has_room {
+        clients.strangers.remove(&client.socket.token);
+        clients.members.insert(client.socket.token, client.clone());
+    }
+    has_room
+}
+
+pub fn remove(client: &Client) {
+    let mut clients = CLIENTS.lock();
+    clients.strangers.remove(&client.socket.token);
+    clients.members.remove(&client.socket.token);
+}
+
+/// The clients that have shown a secret.
+pub fn members() -> Vec<Arc<Client>> {
+    CLIENTS.lock().members.values().cloned().collect()
+}

@@ -1,0 +1,71 @@
+//! A word of shared memory that the kernel marks when its process dies.
+//!
+//! A link's closing takes a thread or a system call to see. The end of a transfer must know at once,
+//! so each process also holds a robust mutex for all its life, in a page that its peers can read.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+use crate::os::fd::Fd;
+
+const LEN: usize = size_of::<libc::pthread_mutex_t>();
+
+/// Makes this process's page. The calling thread must live as long as the process does.
+pub fn start() -> rustix::io::Result<Fd> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let fd = Fd::new(|| rustix::fs::memfd_create("cuda-ipc-cache", flags))?;
+    rustix::fs::ftruncate(&fd, LEN as u64)?;
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let mut attributes = MaybeUninit::uninit();
+    // SAFETY: the mapping is new, as long as a mutex, and never unmapped. Each object is initialised
+    // before its use, and nothing else can hold the mutex.
+    unsafe {
+        let mutex = mmap(ptr::null_mut(), LEN, access, MapFlags::SHARED, &fd, 0)?.cast();
+        libc::pthread_mutexattr_init(attributes.as_mut_ptr());
+        libc::pthread_mutexattr_setpshared(attributes.as_mut_ptr(), libc::PTHREAD_PROCESS_SHARED);
+        libc::pthread_mutexattr_setrobust(attributes.as_mut_ptr(), libc::PTHREAD_MUTEX_ROBUST);
+        if libc::pthread_mutex_init(mutex, attributes.as_ptr()) != 0 {
+            return Err(rustix::io::Errno::NOTSUP);
+        }
+        libc::pthread_mutex_lock(mutex);
+    }
+    // The mutex links into this thread's list of them, so peers must not be able to write to it.
+    let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::FUTURE_WRITE | SealFlags::SEAL;
+    rustix::fs::fcntl_add_seals(&fd, seals).map(|()| fd)
+}
+
+/// A view of a peer's page.
+pub struct Pulse(usize);
+
+impl Pulse {
+    /// `None` unless the file can never shrink under the mapping.
+    pub fn watch(fd: &Fd) -> Option<Self> {
+        let sealed = rustix::fs::fcntl_get_seals(fd).ok()?.contains(SealFlags::SHRINK);
+        if !sealed || rustix::fs::fstat(fd).ok()?.st_size == 0 {
+            return None;
+        }
+        // SAFETY: the kernel picks an unused address.
+        let page = unsafe { mmap(ptr::null_mut(), LEN, ProtFlags::READ, MapFlags::SHARED, fd, 0) };
+        page.ok().map(|page| Self(page as usize))
+    }
+
+    #[inline]
+    pub fn has_stopped(&self) -> bool {
+        const FUTEX_OWNER_DIED: u32 = 0x4000_0000;
+        // SAFETY: the page is mapped, and glibc's mutex begins with its futex word. A relaxed load
+        // is allowed on read-only memory.
+        unsafe { &*(self.0 as *const AtomicU32) }.load(Ordering::Relaxed) & FUTEX_OWNER_DIED != 0
+    }
+}
+
+impl Drop for Pulse {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the mapping.
+        let _ = unsafe { munmap(self.0 as *mut c_void, LEN) };
+    }
+}

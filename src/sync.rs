@@ -1,0 +1,13 @@
+//! What `cache::store` synchronises with. Its model test compiles the same source against a
+//! scheduler that explores the interleavings.
+
+pub use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
+
+pub use parking_lot::{Condvar, Mutex, MutexGuard};
+
+pub use crate::watchdog::wait::{Deadline, Wait};
+
+/// Threads take lanes in turn. Two that share one contend, but are still counted right.
+pub const LANES: usize = 128;
+/// Entries that one lane can count at once.
+pub const LANE_WIDTH: usize = 128;

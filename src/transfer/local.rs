@@ -1,0 +1,120 @@
+//! Checks the local side of blocks, at one driver query for each allocation.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::ctx::Current;
+use crate::{DriverCode, Result, driver};
+
+/// The local memory that a transfer has been found to use.
+#[derive(Default)]
+pub struct Locals {
+    /// Most transfers have one allocation, and then the map stays empty.
+    first: Option<Extent>,
+    /// By start.
+    others: BTreeMap<u64, Extent>,
+}
+
+/// An allocation, or VMM chunks side by side: a range that one copy may span.
+#[derive(Clone, Copy)]
+struct Extent {
+    start: u64,
+    end: u64,
+    /// The base of the allocation or the VMM reservation.
+    owner: u64,
+}
+
+impl Locals {
+    #[inline]
+    pub fn clear(&mut self) {
+        self.first = None;
+        if !self.others.is_empty() {
+            self.others.clear();
+        }
+    }
+
+    /// An address in each extent.
+    pub fn starts(&self) -> impl Iterator<Item = u64> {
+        self.first.iter().chain(self.others.values()).map(|extent| extent.start)
+    }
+
+    /// The extent that holds `len` bytes at `ptr`, or why there is none.
+    #[inline]
+    pub fn find(
+        &mut self,
+        ptr: u64,
+        len: u64,
+        device: usize,
+    ) -> Result<Result<Range<u64>, String>> {
+        let Some(mut extent) = self.around(ptr, device)? else {
+            return Ok(Err(not_cuda(ptr)));
+        };
+        while len > extent.end - ptr {
+            match self.around(extent.end, device)? {
+                Some(next) if next.owner == extent.owner => extent.end = next.end,
+                _ => return Ok(Err(overrun(ptr, len, extent.end))),
+            }
+        }
+        Ok(Ok(extent.start..extent.end))
+    }
+
+    #[inline]
+    fn around(&mut self, ptr: u64, device: usize) -> Result<Option<Extent>> {
+        let holds = |extent: &Extent| (extent.start..extent.end).contains(&ptr);
+        if self.first.is_some() {
+            let before = || self.others.range(..=ptr).next_back().map(|(_, extent)| *extent);
+            if let Some(known) = self.first.filter(holds).or_else(|| before().filter(holds)) {
+                return Ok(Some(known));
+            }
+        }
+        let found = driver::pointer_range(ptr)?;
+        let extent = Extent { start: found.base, end: found.base + found.len, owner: found.base };
+        if found.len != 0 && !found.has_context && !found.in_pool {
+            return self.add_chunk(ptr, found.base, device);
+        }
+        match self.first {
+            _ if !holds(&extent) => return Ok(None),
+            None => self.first = Some(extent),
+            Some(_) => _ = self.others.insert(extent.start, extent),
+        }
+        Ok(Some(extent))
+    }
+
+    /// Of VMM memory the first query gives only the reservation, which may have holes.
+    #[inline(never)]
+    fn add_chunk(&mut self, ptr: u64, owner: u64, device: usize) -> Result<Option<Extent>> {
+        let _current = Current::any(device)?;
+        let (start, len) = match driver::address_range(ptr) {
+            Err(error) if error.driver_code() == Some(DriverCode::NOT_FOUND) => return Ok(None),
+            found => found?,
+        };
+        let mut extent = Extent { start, end: start + len, owner };
+        self.others.extend(self.first.take().map(|first| (first.start, first)));
+        // Joined to its neighbours, so that blocks all over a segment soon need no search.
+        if let Some((_, &before)) = self.others.range(..start).next_back()
+            && (before.end, before.owner) == (start, owner)
+        {
+            self.others.remove(&before.start);
+            extent.start = before.start;
+        }
+        if let Some(&after) = self.others.get(&extent.end).filter(|after| after.owner == owner) {
+            self.others.remove(&after.start);
+            extent.end = after.end;
+        }
+        self.first = Some(extent);
+        Ok(Some(extent))
+    }
+}
+
+#[cold]
+fn not_cuda(ptr: u64) -> String {
+    format!(
+        "{ptr:#x} is neither device memory nor pinned host memory; it may have been freed, and \
+         ordinary host memory must be pinned first"
+    )
+}
+
+#[cold]
+fn overrun(ptr: u64, len: u64, end: u64) -> String {
+    format!("{len} bytes at {ptr:#x} run past the end of the local allocation, at {end:#x}")
+}

@@ -1,0 +1,282 @@
+//! Moves lists of blocks through the cache.
+
+mod blocks;
+mod kernel;
+mod local;
+mod once;
+mod plan;
+mod post;
+
+use std::borrow::Borrow;
+use std::future::{Future, IntoFuture};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Poll};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+pub use blocks::{Block, Layer, MAX_BLOCKS, Pages, Strided};
+use kernel::Kernel;
+pub(crate) use kernel::forget;
+use plan::Plan;
+pub use post::Post;
+
+use crate::ctx::{AsStream, Context};
+use crate::flight::{Guard, Ticket};
+use crate::watchdog::alarm;
+use crate::{Error, RegionCache, RemoteKey, Result, driver, life};
+
+/// Which way the bytes go. Both use the same path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    /// From the peer's memory to local memory.
+    Read,
+    /// From local memory to the peer's.
+    Write,
+}
+
+impl Op {
+    /// The destination and the source.
+    #[inline(always)]
+    fn order<T>(self, local: T, remote: T) -> (T, T) {
+        match self {
+            Self::Read => (local, remote),
+            Self::Write => (remote, local),
+        }
+    }
+}
+
+/// What does the copying.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CopyMethod {
+    /// The fastest method that a GPU run has shown right for the shape. No GPU has run the kernel
+    /// yet, so this is [`CopyMethod::Batch`] for every shape.
+    #[default]
+    Auto,
+    /// `cuMemcpyBatchAsync` on the copy engines, or single copies on drivers before 12.8.
+    Batch,
+    /// One launch of a gather-scatter kernel on at most 32 SMs, meant for many small blocks.
+    Kernel,
+}
+
+/// A read or a write of a list of blocks, checked once and posted any number of times.
+///
+/// While in flight it holds its leases and its [guard](Transfer::keep_alive), even if it is dropped
+/// or a wait times out. While idle it holds no lease, so it never keeps an exporter waiting.
+///
+/// Blocks are copied in no set order. Sources may overlap each other. Where a destination overlaps
+/// another destination or a source, the bytes that they share are undefined, as are their copies.
+///
+/// ```
+/// use cuda_ipc_cache::{Block, Op, Post, RegionCache, SharedBuffer, Transfer};
+/// use std::time::Duration;
+/// # let mut config = cuda_ipc_cache::Config::default();
+/// # config.driver = unsafe { cuda_ipc_cache::DriverSource::linked(cuda_ipc_cache_sim::resolve) };
+/// # cuda_ipc_cache::init(config)?;
+/// # let theirs = SharedBuffer::new(0, 4096)?;
+/// # theirs.write(0, b"one two")?;
+/// # let key = theirs.key().clone();
+///
+/// let local = SharedBuffer::new(0, 4096)?;
+/// let blocks = [
+///     Block { local_ptr: local.ptr(), remote_offset: 4, len: 3, key_index: 0 },
+///     Block { local_ptr: local.ptr() + 3, remote_offset: 0, len: 3, key_index: 0 },
+/// ];
+/// // SAFETY: `local` outlives the wait.
+/// let transfer = unsafe { Transfer::prepare(RegionCache::global()?, Op::Read, 0, &[key], blocks)? };
+/// transfer.post(Post::now())?;
+/// transfer.wait(Duration::from_secs(10))?;
+///
+/// let mut bytes = [0; 6];
+/// local.read(0, &mut bytes)?;
+/// assert_eq!(&bytes, b"twoone");
+/// # Ok::<(), cuda_ipc_cache::Error>(())
+/// ```
+pub struct Transfer {
+    cache: RegionCache,
+    op: Op,
+    device: usize,
+    kernel: Option<Arc<Kernel>>,
+    guard: Option<Guard>,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// Only `drop` takes it.
+    plan: Option<Box<Plan>>,
+    progress: Progress,
+}
+
+enum Progress {
+    NotPosted,
+    Flying(Ticket),
+    Over(Result<()>),
+}
+
+impl Progress {
+    #[inline]
+    fn poll(&mut self) -> Result<bool> {
+        if let Self::Flying(ticket) = self {
+            let Some(outcome) = ticket.poll() else { return Ok(false) };
+            *self = Self::Over(outcome);
+        }
+        match self {
+            Self::Over(Ok(())) => Ok(true),
+            Self::Over(Err(error)) => Err(error.clone()),
+            _ => Err(Error::InvalidArgument("the transfer has not been posted".into())),
+        }
+    }
+}
+
+impl Transfer {
+    /// Checks each block on both sides, maps the keys that they use, and merges neighbours. An error
+    /// names the block, and nothing has been copied. `device` is the GPU that does the copying.
+    ///
+    /// [`Strided::blocks`] and [`Pages::blocks`] describe regular lists in a few words.
+    ///
+    /// # Safety
+    /// Whenever the transfer is in flight, the local ranges must be allocated, and for a read, be the
+    /// caller's to write. [`Transfer::keep_alive`] can see to the first.
+    #[inline]
+    pub unsafe fn prepare<K: Borrow<RemoteKey>>(
+        cache: &RegionCache,
+        op: Op,
+        device: usize,
+        keys: &[K],
+        blocks: impl IntoIterator<Item = impl Borrow<Block>>,
+    ) -> Result<Self> {
+        life::check()?;
+        let mut plan = Plan::take();
+        plan.fill((cache, device), keys, blocks.into_iter().map(|block| *block.borrow()))?;
+        let state = Mutex::new(State { plan: Some(plan), progress: Progress::NotPosted });
+        Ok(Self { cache: cache.clone(), op, device, kernel: None, guard: None, state })
+    }
+
+    /// Chooses the method for later posts, and returns the one that they will use. That is
+    /// [`CopyMethod::Batch`] if the kernel does not load, or cannot reach the local memory.
+    pub fn set_method(&mut self, method: CopyMethod) -> Result<CopyMethod> {
+        life::check()?;
+        self.kernel = None;
+        if method == CopyMethod::Kernel {
+            let context = Context::of(self.device)?;
+            let _entered = context.enter()?;
+            let mut starts = self.state.get_mut().plan.iter().flat_map(|plan| plan.locals.starts());
+            if starts.all(|ptr| driver::device_pointer(ptr).is_ok_and(|seen| seen == ptr)) {
+                self.kernel = Kernel::of(&context);
+            }
+        }
+        Ok(if self.kernel.is_some() { CopyMethod::Kernel } else { CopyMethod::Batch })
+    }
+
+    /// Keeps `guard` until the transfer has been dropped, and the GPU has done its later posts.
+    pub fn keep_alive(&mut self, guard: impl Send + Sync + 'static) {
+        self.guard = Some(Arc::new((self.guard.take(), guard)));
+    }
+
+    /// Leases the keys anew, following any mapping that has moved, and queues the copies.
+    ///
+    /// Fails with [`Error::InFlight`] until the last post is over. If the driver fails midway, some
+    /// copies may run; [`Transfer::wait`] then gives the same error once they are over.
+    pub fn post(&self, post: Post) -> Result<()> {
+        life::check()?;
+        let State { plan: Some(plan), progress } = &mut *self.state.lock() else { return Ok(()) };
+        if matches!(progress, Progress::Flying(_)) && matches!(progress.poll(), Ok(false)) {
+            return Err(Error::InFlight);
+        }
+        let departed = Ticket::new(self.device).and_then(|ticket| {
+            let mut boarding = ticket.board();
+            plan.lease((&self.cache, self.device), &mut boarding.hold.leases)?;
+            boarding.hold.guard.clone_from(&self.guard);
+            // SAFETY: `prepare` has its caller's promise, and `set_method` has checked the reach.
+            let queued =
+                unsafe { post.submit(boarding, plan.copies(self.op), self.kernel.as_ref()) }?;
+            Ok((ticket, queued))
+        });
+        let outcome;
+        (*progress, outcome) = match departed {
+            Ok((ticket, queued)) => (Progress::Flying(ticket), queued),
+            // So that a wait cannot take the last post's success for this one's.
+            Err(error) => (Progress::Over(Err(error.clone())), Err(error)),
+        };
+        outcome
+    }
+
+    /// Whether the last post is over, or its error if it failed. Never waits for the GPU.
+    #[inline]
+    pub fn poll(&self) -> Result<bool> {
+        life::check_not_forked()?;
+        // A thread that keeps the lock is posting, or stuck in the driver.
+        self.state
+            .try_lock_for(Duration::from_millis(1))
+            .map_or(Ok(false), |mut s| s.progress.poll())
+    }
+
+    /// Waits for the last post. After [`Error::Timeout`] it is still in flight, and may be waited for
+    /// again. A transfer whose exporter has died ends with [`Error::PeerGone`].
+    #[inline]
+    pub fn wait(&self, timeout: Duration) -> Result<()> {
+        post::wait_for(timeout, || self.poll())
+    }
+
+    /// Makes work queued on `stream` from now on wait for the last post. The host does not wait.
+    pub fn hold_back(&self, stream: &impl AsStream) -> Result<()> {
+        life::check()?;
+        match &mut self.state.lock().progress {
+            Progress::Flying(ticket) => ticket.flight().event.hold_back(stream.as_stream()),
+            other => other.poll().map(drop),
+        }
+    }
+}
+
+impl Drop for Transfer {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(plan) = self.state.get_mut().plan.take() else { return };
+        if life::is(life::FORKED) {
+            // The guard's memory is the parent's.
+            return std::mem::forget(self.guard.take());
+        }
+        plan.put_back();
+    }
+}
+
+impl std::fmt::Debug for Transfer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Transfer")
+            .field("op", &self.op)
+            .field("device", &self.device)
+            .finish_non_exhaustive()
+    }
+}
+
+/// `(&transfer).await` ends when the last post does, on any executor. One task at a time may wait.
+impl<'a> IntoFuture for &'a Transfer {
+    type Output = Result<()>;
+    type IntoFuture = Completion<'a>;
+
+    fn into_future(self) -> Completion<'a> {
+        Completion(self)
+    }
+}
+
+/// The future of a [`Transfer`]'s last post.
+#[must_use = "futures do nothing unless they are awaited"]
+pub struct Completion<'a>(&'a Transfer);
+
+impl Future for Completion<'_> {
+    type Output = Result<()>;
+
+    fn poll(self: Pin<&mut Self>, task: &mut task::Context) -> Poll<Result<()>> {
+        life::check_not_forked()?;
+        let progress = &mut self.0.state.lock().progress;
+        if progress.poll()? {
+            return Poll::Ready(Ok(()));
+        }
+        if let Progress::Flying(ticket) = progress {
+            ticket.wake_on_landing(task.waker());
+        }
+        alarm::check(alarm::escalations())?;
+        if progress.poll()? { Poll::Ready(Ok(())) } else { Poll::Pending }
+    }
+}

@@ -1,0 +1,73 @@
+//! One copy, from start to finish.
+
+use std::time::Duration;
+
+use super::local::Locals;
+use super::plan::Copies;
+use super::post::wait_for;
+use super::{Op, Post};
+use crate::flight::Ticket;
+use crate::{Error, RegionCache, RemoteKey, Result};
+
+impl RegionCache {
+    /// Copies the key's whole range to `local_ptr`, on `device`, and waits up to `timeout` for that.
+    ///
+    /// # Safety
+    /// The local range is the caller's to write, and stays allocated until the copy is over. After
+    /// [`Error::Timeout`] or [`Error::Hung`] it may not be; a [`Transfer`](crate::Transfer) can be
+    /// waited for again.
+    #[inline]
+    pub unsafe fn read(
+        &self,
+        key: &RemoteKey,
+        device: usize,
+        local_ptr: u64,
+        post: Post,
+        timeout: Duration,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.copy(Op::Read, key, device, local_ptr, &post, timeout) }
+    }
+
+    /// Copies from `local_ptr` to the key's whole range, like [`RegionCache::read`].
+    ///
+    /// # Safety
+    /// The local range stays allocated until the copy is over, as for [`RegionCache::read`].
+    #[inline]
+    pub unsafe fn write(
+        &self,
+        key: &RemoteKey,
+        device: usize,
+        local_ptr: u64,
+        post: Post,
+        timeout: Duration,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.copy(Op::Write, key, device, local_ptr, &post, timeout) }
+    }
+
+    unsafe fn copy(
+        &self,
+        op: Op,
+        key: &RemoteKey,
+        device: usize,
+        local_ptr: u64,
+        post: &Post,
+        timeout: Duration,
+    ) -> Result<()> {
+        let mapping = self.map(key, device)?;
+        let count = usize::from(key.len != 0);
+        if count != 0 {
+            let found = Locals::default().find(local_ptr, key.len, device)?;
+            found.map_err(|reason| Error::InvalidBlock { index: 0, reason })?;
+        }
+        let (dst, src) = op.order([local_ptr], [mapping.ptr()]);
+        let copies = Copies { dsts: &dst[..count], srcs: &src[..count], lens: &[key.len][..count] };
+        let ticket = Ticket::new(device)?;
+        let mut boarding = ticket.board();
+        boarding.hold.leases.push(mapping);
+        // SAFETY: the caller's promise. An error after departure is the flight's outcome too.
+        let _ = unsafe { post.submit(boarding, copies, None) }?;
+        wait_for(timeout, || ticket.poll().transpose().map(|done| done.is_some()))
+    }
+}

@@ -1,0 +1,130 @@
+//! Puts copies on a stream, in order with the host's work.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::kernel::Kernel;
+use super::plan::Copies;
+use crate::ctx::{AsStream, Current, Relaxed, Stream};
+use crate::driver::{self, RawStream};
+use crate::flight::Boarding;
+use crate::watchdog::wait::{Deadline, Wait};
+use crate::{IpcEvent, Notifier, PeerId, Result};
+
+/// Copies in one batch call. A batch of 51,828 has been seen to crash a driver.
+const MAX_BATCH: usize = 4096;
+
+/// When a transfer starts, and who hears of its end.
+#[derive(Clone, Copy)]
+#[must_use]
+pub struct Post<'a> {
+    stream: Option<Stream<'a>>,
+    event: Option<&'a IpcEvent>,
+    note: Option<(&'a Notifier, &'a [u8])>,
+    tag: Option<u64>,
+}
+
+impl<'a> Post<'a> {
+    /// Starts after the work now queued on `stream`, and does not hold that stream up.
+    pub fn after(stream: &'a impl AsStream) -> Self {
+        Self { stream: Some(stream.as_stream()), ..Self::now() }
+    }
+
+    /// Starts at once: the caller knows that the source is ready and the destination is free.
+    pub const fn now() -> Self {
+        Self { stream: None, event: None, note: None, tag: None }
+    }
+
+    /// Also waits for the latest record of `event`, such as the exporter's producer.
+    pub fn after_event(self, event: &'a IpcEvent) -> Self {
+        Self { event: Some(event), ..self }
+    }
+
+    /// Sends `bytes` once the transfer has succeeded. If the mailbox has no room for them, the post
+    /// fails with [`Error::QueueFull`](crate::Error::QueueFull), and nothing is copied.
+    pub fn notify(self, notifier: &'a Notifier, bytes: &'a [u8]) -> Self {
+        Self { note: Some((notifier, bytes)), ..self }
+    }
+
+    /// Reports the end as [`Event::TransferDone`](crate::Event::TransferDone) with this tag.
+    pub fn event(self, tag: u64) -> Self {
+        Self { tag: Some(tag), ..self }
+    }
+
+    /// Queues `copies` on a flight that holds their leases. The outer error means that nothing was
+    /// queued; after the inner one, the flight has departed.
+    ///
+    /// # Safety
+    /// The local ranges stay valid until the flight lands, and `kernel` can reach them.
+    #[inline(always)]
+    pub(super) unsafe fn submit(
+        &self,
+        mut boarding: Boarding,
+        copies: Copies,
+        kernel: Option<&Arc<Kernel>>,
+    ) -> Result<Result<()>> {
+        if let Some((notifier, bytes)) = self.note {
+            boarding.hold.note = Some(notifier.reserve(bytes, Duration::ZERO)?);
+        }
+        boarding.hold.tag = self.tag;
+        let own = boarding.event();
+        let stream = boarding.stream()?;
+        let _current = Current::new(own.context.raw)?;
+        if let Some(leader) = self.stream {
+            own.order(leader, stream)?;
+        }
+        if let Some(event) = self.event {
+            driver::stream_wait(stream, event.event()?.raw)?;
+        }
+        // SAFETY: the flight holds the remote ranges, the table and the kernel; the rest is the
+        // caller's promise.
+        let queued = unsafe {
+            match (copies.lens, kernel.filter(|kernel| kernel.context.id == own.context.id)) {
+                ([], _) => Ok(()),
+                (_, Some(kernel)) => Relaxed::new().and_then(|_relaxed| {
+                    boarding.hold.code = Some(kernel.clone());
+                    kernel.launch(copies, &mut boarding.hold.table, stream)
+                }),
+                ([len], None) => driver::copy(copies.dsts[0], copies.srcs[0], *len, stream),
+                (_, None) => copy_many(copies, stream),
+            }
+        };
+        Ok(boarding.depart_after(stream, queued))
+    }
+}
+
+/// # Safety
+/// Every range stays valid until the stream has done the copies.
+unsafe fn copy_many(Copies { dsts, srcs, lens }: Copies, stream: RawStream) -> Result<()> {
+    if !driver::has_batch_copy() {
+        // SAFETY: the caller's promise.
+        return (0..lens.len())
+            .try_for_each(|i| unsafe { driver::copy(dsts[i], srcs[i], lens[i], stream) });
+    }
+    let _relaxed = Relaxed::new()?;
+    let batches = dsts.chunks(MAX_BATCH).zip(srcs.chunks(MAX_BATCH)).zip(lens.chunks(MAX_BATCH));
+    for ((dsts, srcs), lens) in batches {
+        // SAFETY: the caller's promise; the columns have one length.
+        unsafe { driver::copy_batch(dsts, srcs, lens, stream) }?;
+    }
+    Ok(())
+}
+
+/// Polls until there is an outcome: without a pause at first, since most copies take microseconds.
+#[inline(always)]
+pub fn wait_for(timeout: Duration, poll: impl Fn() -> Result<bool>) -> Result<()> {
+    #[inline(never)]
+    fn slowly(timeout: Duration, poll: &dyn Fn() -> Result<bool>) -> Result<()> {
+        const BUSY: Duration = Duration::from_millis(2);
+        let wait = Wait::new(&"waiting for a transfer", PeerId::NONE, Deadline::after(timeout));
+        let start = Instant::now();
+        loop {
+            let waited = start.elapsed();
+            wait.nap(if waited < BUSY { Duration::ZERO } else { (waited / 64).min(BUSY) })?;
+            if poll()? {
+                return Ok(());
+            }
+        }
+    }
+    if poll()? { Ok(()) } else { slowly(timeout, &poll) }
+}

@@ -1,0 +1,63 @@
+//! Finds the chunks under a range of this process's memory.
+
+use smallvec::SmallVec;
+use zerocopy::{Immutable, IntoBytes};
+
+use super::Chunk;
+use crate::ctx::Current;
+use crate::driver::{self, PointerInfo, RawContext, RawPool};
+use crate::handle::MAX_CHUNKS;
+use crate::{DriverCode, Error, Result, Unshareable};
+
+/// Where one chunk is mapped.
+#[derive(Clone, Copy, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Span {
+    pub base: u64,
+    pub len: u64,
+    pub buffer_id: u64,
+}
+
+/// Whether device memory that is not managed is VMM memory.
+#[inline]
+pub fn is_vmm(ptr: u64, info: &PointerInfo) -> Result<bool> {
+    if !info.is_cuda || info.is_legacy_capable || info.pool != RawPool::default() {
+        return Ok(false);
+    }
+    if info.context == RawContext::default() || info.handle_types != 0 {
+        return Ok(true);
+    }
+    // Some drivers deny that ordinary memory is legacy-capable. Only VMM memory has a chunk.
+    match driver::chunk_retain(ptr).map(Chunk) {
+        Ok(_chunk) => Ok(true),
+        Err(Error::Driver { code: DriverCode::INVALID_VALUE, .. }) => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// The chunks under `len` bytes at `ptr`, and the handle types that all of them have.
+pub fn walk(ptr: u64, len: u64, first: &PointerInfo) -> Result<(SmallVec<[Span; 2]>, u32)> {
+    let _current = Current::any(first.device)?;
+    let span_at = |at, info: &PointerInfo| {
+        let (base, len) = driver::address_range(at)?;
+        Ok(Span { base, len, buffer_id: info.buffer_id })
+    };
+    let mut span = span_at(ptr, first)?;
+    let (mut spans, mut handle_types) = (SmallVec::from_elem(span, 1), first.handle_types);
+    while span.base + span.len - ptr < len {
+        Error::check_limit("VMM chunks", spans.len() + 1, MAX_CHUNKS)?;
+        let at = span.base + span.len;
+        let info = driver::pointer_info(at)?;
+        if !is_vmm(at, &info)? {
+            return Err(if at < first.base + first.len {
+                Error::NotShareable { ptr: at, cause: Unshareable::Hole }
+            } else {
+                Error::OutOfRange { offset: 0, len, available: at - ptr }
+            });
+        }
+        span = span_at(at, &info)?;
+        spans.push(span);
+        handle_types &= info.handle_types;
+    }
+    Ok((spans, handle_types))
+}

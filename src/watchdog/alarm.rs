@@ -1,0 +1,125 @@
+//! What the two tiers do. The logger and the handler are the host's and may be wedged as well, so
+//! they run on threads that nothing waits for.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::{Hang, Stuck, monitor};
+use crate::error::List;
+use crate::os::worker::{self, Workers};
+use crate::{Error, Event, HangAction, PeerId, Result, events, life};
+
+type Handler = Arc<dyn Fn(&Hang) + Send + Sync>;
+
+/// How long the logger and the handler may delay `HANG_ACTION=exit`.
+const GRACE: Duration = Duration::from_millis(400);
+const KILLED: i32 = 137;
+
+static REPORTERS: Workers = Workers::new("cic-report", 4);
+static HANDLER: Mutex<Option<Handler>> = Mutex::new(None);
+/// Sends a report to every connected peer, or `None` once the hang is over.
+static TELL_PEERS: OnceLock<fn(Option<&str>)> = OnceLock::new();
+static STATE: Mutex<State> =
+    Mutex::new(State { report: String::new(), escalations: 0, stuck: false });
+
+struct State {
+    report: String,
+    escalations: u64,
+    stuck: bool,
+}
+
+pub fn set_handler(handler: Handler) {
+    let old = HANDLER.lock().replace(handler);
+    drop(old);
+}
+
+pub fn tell_peers_with(tell: fn(Option<&str>)) {
+    let _ = TELL_PEERS.set(tell);
+}
+
+fn tell_peers(report: Option<&str>) {
+    if let Some(tell) = TELL_PEERS.get() {
+        tell(report);
+    }
+}
+
+/// How often the hard tier has fired.
+pub fn escalations() -> u64 {
+    STATE.lock().escalations
+}
+
+/// Fails while this process is stuck, and if it has been since `escalations` was read.
+pub fn check(escalations: u64) -> Result<()> {
+    let state = STATE.lock();
+    if state.stuck || state.escalations != escalations {
+        return Err(Error::Hung { report: state.report.clone() });
+    }
+    Ok(())
+}
+
+pub fn warn(stuck: Vec<Stuck>) {
+    REPORTERS.run(move || log::warn!("possible hang: {}", List(&stuck)));
+}
+
+pub fn escalate(stuck: Vec<Stuck>) {
+    let hang = Hang::Local(stuck);
+    let report = hang.to_string();
+    tell_peers(Some(&report));
+    let mut state = STATE.lock();
+    *state = State { report, escalations: state.escalations + 1, stuck: true };
+    drop(state);
+    act(hang);
+}
+
+/// Nothing is over the hard limit any more.
+pub fn stand_down() {
+    if std::mem::take(&mut STATE.lock().stuck) {
+        tell_peers(None);
+    }
+}
+
+/// Records in `known` what a connected peer's watchdog reports, and says whether a hang has begun.
+pub fn peer_reported(peer: PeerId, known: &mut Option<String>, report: Option<String>) -> bool {
+    let begun = report.clone().filter(|_| known.is_none());
+    *known = report;
+    let Some(report) = begun else { return false };
+    events::emit(Event::PeerHung { peer });
+    static PASSED_ON: AtomicBool = AtomicBool::new(false);
+    if life::config().hang_action == HangAction::Exit && !PASSED_ON.swap(true, Ordering::Relaxed) {
+        // Ranks with no link to the stuck one learn of it from those in between.
+        tell_peers(Some(&report));
+    }
+    act(Hang::Peer { peer, report });
+    true
+}
+
+/// The error for a wait on a peer that has reported a hang.
+pub fn hung(peer: PeerId, report: String) -> Error {
+    Error::Hung { report: Hang::Peer { peer, report }.to_string() }
+}
+
+fn act(hang: Hang) {
+    let exit = life::config().hang_action == HangAction::Exit;
+    if exit {
+        let timer = worker::spawn("cic-exit", || {
+            std::thread::sleep(GRACE);
+            monitor::end_process(KILLED)
+        });
+        if timer.is_err() {
+            monitor::end_process(KILLED);
+        }
+    }
+    REPORTERS.run(move || {
+        let handler = HANDLER.lock().clone();
+        log::error!("{hang}{}", if exit { "; exiting with status 137" } else { "" });
+        if let Some(handler) = handler {
+            worker::contain(|| handler(&hang));
+        }
+        if exit {
+            monitor::end_process(KILLED);
+        }
+    });
+}

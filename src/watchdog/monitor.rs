@@ -1,0 +1,199 @@
+//! The thread that samples the slots. It ticks while operations come and go, and sleeps otherwise.
+//! It runs no code of the host's and makes no driver call, so nothing can wedge it.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use super::slot::{self, Class, Slot};
+use super::wait::Deadline;
+use super::{Stuck, alarm};
+use crate::os::worker;
+use crate::{Result, life};
+
+static THREAD: OnceLock<Thread> = OnceLock::new();
+static TICKING: AtomicBool = AtomicBool::new(false);
+
+struct Exit {
+    status: i32,
+    end: Deadline,
+    end_of_work: Deadline,
+}
+
+static EXIT: OnceLock<Exit> = OnceLock::new();
+static IN_EXIT_HOOK: AtomicBool = AtomicBool::new(false);
+
+/// At exit, a driver call seen at two samples this far apart is taken for stuck.
+const EXIT_TICK: Duration = Duration::from_millis(25);
+
+/// Only initialisation calls this, under its lock.
+pub fn start() -> Result<()> {
+    if THREAD.get().is_none() {
+        let _ = THREAD.set(worker::spawn("cic-watchdog", || Monitor::default().run())?);
+    }
+    Ok(())
+}
+
+/// Called as each operation begins.
+#[inline(always)]
+pub fn rouse() {
+    if !TICKING.load(Ordering::Relaxed) {
+        wake();
+    }
+}
+
+#[cold]
+fn wake() {
+    TICKING.store(true, Ordering::SeqCst);
+    if let Some(thread) = THREAD.get() {
+        thread.unpark();
+    }
+}
+
+/// Runs the exit hook's `teardown`, and tells it when to stop. If that, or any driver call, is still
+/// stuck at the exit timeout, the driver's own exit handler would be stuck too, so the monitor ends
+/// the process with `status`.
+pub fn guard_exit(status: i32, teardown: impl FnOnce(Deadline)) {
+    let timeout = life::config().exit_timeout;
+    // The last fifth is for a slow call that began just in time.
+    let (end, end_of_work) = (Deadline::after(timeout), Deadline::after(timeout - timeout / 5));
+    IN_EXIT_HOOK.store(true, Ordering::SeqCst);
+    let _ = EXIT.set(Exit { status, end, end_of_work });
+    wake();
+    teardown(end_of_work);
+    IN_EXIT_HOOK.store(false, Ordering::SeqCst);
+}
+
+/// Whether this is the exiting thread, and it may begin one more close.
+pub fn exit_has_time() -> bool {
+    !life::is_bystander() && EXIT.get().is_some_and(|exit| !exit.end_of_work.has_passed())
+}
+
+/// Waits until no other thread is inside a driver call of ours.
+pub fn await_driver_calls(deadline: Deadline) {
+    let mut slots = Vec::new();
+    slot::add_new(&mut slots);
+    for slot in slots.iter().filter(|slot| slot.class == Class::DriverCall) {
+        while slot.turn() & 1 == 1 && !deadline.has_passed() {
+            thread::sleep(Duration::from_micros(100));
+        }
+    }
+}
+
+/// Flushes C's streams and ends the process, with no exit handler run.
+pub fn end_process(status: i32) -> ! {
+    unsafe extern "C" {
+        // Unlike `fflush(NULL)`, it does not wait for a thread that is blocked reading a stream.
+        fn fcloseall() -> i32;
+    }
+    // A flush into a full pipe would block for ever, so a second thread bounds it.
+    let _ = worker::spawn("cic-exit", move || {
+        thread::sleep(Duration::from_millis(100));
+        // SAFETY: `_exit` has no preconditions.
+        unsafe { libc::_exit(status) }
+    });
+    // SAFETY: this is the flush that `exit` does, and the process ends straight after it.
+    unsafe {
+        fcloseall();
+        libc::_exit(status)
+    }
+}
+
+/// What the monitor knows of a slot's current operation.
+struct Sample {
+    turn: u64,
+    since: Instant,
+    warned: bool,
+    escalated: bool,
+}
+
+#[derive(Default)]
+struct Monitor {
+    slots: Vec<&'static Slot>,
+    samples: Vec<Sample>,
+}
+
+impl Monitor {
+    fn run(mut self) {
+        loop {
+            let now = Instant::now();
+            let active = self.sample(now);
+            let config = life::config();
+            let mut tick = (config.hang_soft.min(config.hang_hard) / 8)
+                .clamp(Duration::from_millis(5), Duration::from_millis(250));
+            if let Some(Exit { status, end, .. }) = EXIT.get() {
+                tick = EXIT_TICK;
+                if end.remaining() <= EXIT_TICK && self.exit_is_stuck(now) {
+                    end_process(*status);
+                }
+            } else {
+                self.judge(now, config.hang_soft, config.hang_hard);
+            }
+            // An operation that begins just as `TICKING` is cleared may read the old value. One
+            // more quiet tick passes before the long sleep, and that sample sees the operation.
+            if active || EXIT.get().is_some() {
+                TICKING.store(true, Ordering::SeqCst);
+            } else if !TICKING.swap(false, Ordering::SeqCst) {
+                thread::park();
+                continue;
+            }
+            thread::park_timeout(tick);
+        }
+    }
+
+    /// Says whether any operation runs, or has run since the last sample.
+    fn sample(&mut self, now: Instant) -> bool {
+        slot::add_new(&mut self.slots);
+        let fresh = |turn| Sample { turn, since: now, warned: false, escalated: false };
+        self.samples.resize_with(self.slots.len(), || fresh(0));
+        let mut active = false;
+        for (slot, sample) in self.slots.iter().zip(&mut self.samples) {
+            let turn = slot.turn();
+            active |= turn & 1 == 1 || turn != sample.turn;
+            if turn != sample.turn {
+                *sample = fresh(turn);
+            }
+        }
+        active
+    }
+
+    fn exit_is_stuck(&self, now: Instant) -> bool {
+        IN_EXIT_HOOK.load(Ordering::SeqCst)
+            || self.slots.iter().zip(&self.samples).any(|(slot, sample)| {
+                slot.class == Class::DriverCall
+                    && sample.turn & 1 == 1
+                    && now - sample.since >= EXIT_TICK
+            })
+    }
+
+    fn judge(&mut self, now: Instant, soft: Duration, hard: Duration) {
+        if let (_, Some(stuck)) = self.older_than(soft, now, |sample| &mut sample.warned) {
+            alarm::warn(stuck);
+        }
+        match self.older_than(hard, now, |sample| &mut sample.escalated) {
+            (_, Some(stuck)) => alarm::escalate(stuck),
+            (false, None) => alarm::stand_down(),
+            (true, None) => {}
+        }
+    }
+
+    /// Whether any operation is older than `limit`, and all of those if one is not yet `reported`.
+    fn older_than(
+        &mut self,
+        limit: Duration,
+        now: Instant,
+        reported: fn(&mut Sample) -> &mut bool,
+    ) -> (bool, Option<Vec<Stuck>>) {
+        let mut old = Vec::new();
+        let mut news = false;
+        for (slot, sample) in self.slots.iter().zip(&mut self.samples) {
+            if sample.turn & 1 == 1 && now - sample.since >= limit {
+                news |= !std::mem::replace(reported(sample), true);
+                old.push((slot, now - sample.since));
+            }
+        }
+        let stuck = news.then(|| old.iter().map(|(slot, age)| slot.describe(*age)).collect());
+        (!old.is_empty(), stuck)
+    }
+}

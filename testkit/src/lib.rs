@@ -1,0 +1,30 @@
+//! Multi-process tests that read as stories, on the simulated or the real driver.
+//!
+//! A test makes a [`World`], spawns named [`Process`]es in it, and has them run closures. Each is
+//! the test's own executable, so a closure that captures nothing crosses as its address; its
+//! argument and result cross as bytes, and its panic fails the test.
+//!
+//! `CIC_TEST_DRIVER=real` switches from the simulator to the real driver. A test that needs what the
+//! driver lacks is reported as skipped.
+
+mod child;
+mod harness;
+mod memory;
+mod process;
+mod raw;
+mod steps;
+mod wire;
+mod world;
+
+pub use child::{Held, hold, serve_if_child};
+pub use cuda_ipc_cache_sim as sim;
+pub use harness::{PATIENCE, Test, eventually, run, skip};
+pub use memory::{HostStream, Memory};
+pub use process::{Ending, Pending, Process, Spawn};
+pub use raw::{InContext, symbol};
+pub use steps::{Shared, cache, open_fds, pattern};
+pub use wire::{Key, Wire};
+pub use world::{World, driver_label, is_real};
+
+/// 2^20 bytes.
+pub const MIB: usize = 1 << 20;

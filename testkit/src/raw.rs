@@ -1,0 +1,68 @@
+//! Driver calls as a host makes them, past the library.
+
+use std::ffi::{CString, c_void};
+use std::sync::{Mutex, OnceLock};
+
+/// The address of a function of `libcuda.so.1`. The first call initialises the driver.
+pub fn symbol(name: &str) -> *const c_void {
+    static LIBRARY: OnceLock<usize> = OnceLock::new();
+    let find = |library: usize, name: &str| {
+        let name = CString::new(name).expect("a symbol's name");
+        // SAFETY: the library is open, and the name ends with a NUL.
+        let address = unsafe { libc::dlsym(library as *mut c_void, name.as_ptr()) };
+        assert!(!address.is_null(), "the driver has no {name:?}");
+        address.cast_const()
+    };
+    // SAFETY: this is the driver under test, and `cuInit` has this signature.
+    let library = LIBRARY.get_or_init(|| unsafe {
+        let library = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW) as usize;
+        assert_ne!(library, 0, "libcuda.so.1 does not load");
+        std::mem::transmute::<*const c_void, extern "C" fn(u32) -> i32>(find(library, "cuInit"))(0);
+        library
+    });
+    find(*library, name)
+}
+
+/// Calls the driver and gives its result code. The arguments must have the types in `cuda.h`, with
+/// `usize` for its handles; nothing checks that, so the caller answers for it.
+#[macro_export]
+macro_rules! cu_code {
+    (@any $argument:expr) => { _ };
+    ($name:ident($($argument:expr),* $(,)?)) => {{
+        let address = $crate::symbol(stringify!($name));
+        let function: extern "C" fn($($crate::cu_code!(@any $argument)),*) -> i32;
+        // SAFETY: the caller passes the arguments that `cuda.h` declares.
+        unsafe { function = std::mem::transmute_copy(&address) };
+        function($($argument),*)
+    }};
+}
+
+/// Like [`cu_code!`], for a call that must succeed.
+#[macro_export]
+macro_rules! cu {
+    ($name:ident $arguments:tt) => {
+        assert_eq!($crate::cu_code!($name $arguments), 0, stringify!($name))
+    };
+}
+
+/// Keeps a device's primary context current. As with the CUDA runtime, it stays retained until exit.
+pub struct InContext(());
+
+impl InContext {
+    /// Pushes the context of `device`.
+    pub fn of(device: usize) -> Self {
+        static RETAINED: Mutex<[usize; 16]> = Mutex::new([0; 16]);
+        let context = &mut RETAINED.lock().unwrap()[device];
+        if *context == 0 || cu_code!(cuCtxGetId(*context, &mut 0u64)) != 0 {
+            cu!(cuDevicePrimaryCtxRetain(&raw mut *context, device as i32));
+        }
+        cu!(cuCtxPushCurrent_v2(*context));
+        Self(())
+    }
+}
+
+impl Drop for InContext {
+    fn drop(&mut self) {
+        cu_code!(cuCtxPopCurrent_v2(&mut 0usize));
+    }
+}

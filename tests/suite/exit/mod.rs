@@ -1,0 +1,5 @@
+//! Exit in every order, and hangs.
+
+pub fn tests() -> Vec<testkit::Test> {
+    Vec::new()
+}

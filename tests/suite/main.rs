@@ -1,0 +1,19 @@
+//! The multi-process suite. `CIC_TEST_DRIVER=real` runs it on the real driver.
+
+mod chaos;
+mod exit;
+mod reclaim;
+mod sharing;
+mod transfers;
+
+fn main() -> std::process::ExitCode {
+    testkit::serve_if_child().unwrap_or_else(|| {
+        testkit::run([
+            sharing::tests(),
+            reclaim::tests(),
+            exit::tests(),
+            transfers::tests(),
+            chaos::tests(),
+        ])
+    })
+}

@@ -1,0 +1,5 @@
+//! Getting memory back.
+
+pub fn tests() -> Vec<testkit::Test> {
+    Vec::new()
+}

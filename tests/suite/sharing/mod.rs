@@ -1,0 +1,25 @@
+//! Mapping a peer's memory.
+
+use cuda_ipc_cache::Kind;
+use testkit::{MIB, Test, World, tests};
+
+pub fn tests() -> Vec<Test> {
+    tests![memory_is_shared_and_given_back: Kind::ALL]
+}
+
+fn memory_is_shared_and_given_back(kind: Kind) {
+    let world = World::new();
+    let (exporter, importer) = world.pair();
+    let (first, second) = (exporter.share(kind, MIB), exporter.share(kind, MIB));
+    importer.read(&first);
+    importer.read(&second);
+
+    exporter.revoke_and_free(&first);
+    assert_eq!(importer.fails_to_map(&first.key).0, "Revoked");
+    world.assert_no_early_free();
+
+    exporter.return_from_main(3).assert_silent(3);
+    importer.eventually_maps_nothing();
+    assert_eq!(importer.fails_to_map(&second.key).0, "PeerGone");
+    importer.return_from_main(0).assert_silent(0);
+}

@@ -1,0 +1,5 @@
+//! Moving blocks through the cache.
+
+pub fn tests() -> Vec<testkit::Test> {
+    Vec::new()
+}
