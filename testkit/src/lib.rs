@@ -13,6 +13,7 @@ mod memory;
 mod process;
 mod raw;
 mod steps;
+pub mod timing;
 mod wire;
 mod world;
 
