@@ -66,6 +66,17 @@ impl Process {
         self.run((kind, len), |(kind, len)| Shared::new(Memory::new(kind, 0, len), len))
     }
 
+    /// Registers `count` ranges of 4 KiB on device 0, each in an allocation of its own. The bytes are
+    /// not set, and the memory is never freed.
+    pub fn register_many(&self, kind: Kind, count: usize) -> (Vec<Key>, Held<Vec<Registration>>) {
+        self.run((kind, count), |(kind, count)| {
+            // SAFETY: the memory is never freed.
+            let one = |_| unsafe { cuda_ipc_cache::register(Memory::new(kind, 0, 4096).ptr, 4096) };
+            let registrations: Vec<_> = (0..count).map(one).map(Result::unwrap).collect();
+            (registrations.iter().map(|made| made.key().into()).collect(), hold(registrations))
+        })
+    }
+
     /// Maps on device 0, checks the bytes, and leaves the mapping idle.
     #[track_caller]
     pub fn read(&self, shared: &Shared) {

@@ -1,0 +1,60 @@
+//! Round trips over the library's thread hops with none of its work: the floor for its latencies.
+//!
+//! Each side has a thread that waits in `epoll` and hands each packet on. A request passes through
+//! the far side's reader and worker, and the reply through the near side's reader to the caller.
+
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+use rustix::event::epoll;
+
+pub struct End {
+    socket: UnixDatagram,
+    arrived: Mutex<usize>,
+    changed: Condvar,
+}
+
+fn address(name: &str) -> SocketAddr {
+    SocketAddr::from_abstract_name(name).unwrap()
+}
+
+impl End {
+    pub fn bind(name: &str) -> Arc<Self> {
+        let socket = UnixDatagram::bind_addr(&address(name)).unwrap();
+        let end = Arc::new(Self { socket, arrived: Mutex::new(0), changed: Condvar::new() });
+        let reader = end.clone();
+        std::thread::spawn(move || {
+            let poller = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+            epoll::add(
+                &poller,
+                &reader.socket,
+                epoll::EventData::new_u64(0),
+                epoll::EventFlags::IN,
+            )
+            .unwrap();
+            loop {
+                epoll::wait(&poller, &mut [std::mem::MaybeUninit::uninit()], None).unwrap();
+                reader.socket.recv(&mut [0; 256]).unwrap();
+                *reader.arrived.lock() += 1;
+                reader.changed.notify_one();
+            }
+        });
+        end
+    }
+
+    pub fn connect(&self, name: &str) {
+        self.socket.connect_addr(&address(name)).unwrap();
+    }
+
+    pub fn send(&self) {
+        self.socket.send(&[0; 128]).unwrap();
+    }
+
+    pub fn receive(&self) {
+        let mut arrived = self.arrived.lock();
+        self.changed.wait_while(&mut arrived, |arrived| *arrived == 0);
+        *arrived -= 1;
+    }
+}

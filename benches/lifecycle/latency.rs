@@ -1,0 +1,124 @@
+//! What takes a round trip, beside a bare one.
+
+use std::time::Instant;
+
+use cuda_ipc_cache::Kind;
+use testkit::timing::{Figure, nanos, row, table};
+use testkit::{InContext, Key, MIB, Memory, PATIENCE, World, cache, cu, hold};
+
+use crate::bare::End;
+
+const ROUNDS: usize = 25;
+const BATCH: usize = 24;
+
+pub fn round_trips() {
+    table(&[
+        "one at a time, with the driver's calls",
+        "first map",
+        "revoke",
+        "bare trip",
+        "in bare trips",
+    ]);
+    for kind in World::new().kinds() {
+        let world = World::new();
+        let (exporter, importer) = world.pair();
+        let names = [exporter.pid(), importer.pid()].map(|pid| format!("cic-bench-{pid}"));
+        let far = exporter.run(names[0].clone(), |name| hold(End::bind(&name)));
+        let near = importer.run(names.clone(), |[far, near]| {
+            let end = End::bind(&near);
+            end.connect(&far);
+            hold(end)
+        });
+        exporter.run((far, names[1].clone()), |(far, near)| {
+            let far = far.take();
+            far.connect(&near);
+            std::thread::spawn(move || {
+                loop {
+                    far.receive();
+                    far.send();
+                }
+            });
+        });
+        let (mut maps, mut revokes, mut trips) = (Vec::new(), Vec::new(), Vec::new());
+        for _ in 0..ROUNDS {
+            let batch = Vec::from_iter((0..BATCH).map(|_| exporter.share(kind, 4096)));
+            let keys = Vec::from_iter(batch.iter().map(|shared| shared.key.clone()));
+            maps.extend(importer.run(keys, |keys: Vec<Key>| {
+                Vec::from_iter(keys.iter().map(|key| nanos(|| drop(cache().map(key, 0).unwrap()))))
+            }));
+            revokes.extend(exporter.run(batch, |batch| {
+                let revoke = |shared: &testkit::Shared| {
+                    let registration = shared.registration.take();
+                    nanos(|| registration.revoke(PATIENCE).unwrap())
+                };
+                let times = Vec::from_iter(batch.iter().map(revoke));
+                batch.iter().for_each(|shared| shared.memory.free());
+                times
+            }));
+            trips.extend(importer.run(near, |near| {
+                let near = near.get();
+                let trip = || {
+                    near.send();
+                    near.receive();
+                };
+                Vec::from_iter((0..BATCH).map(|_| nanos(trip)))
+            }));
+        }
+        let [map, revoke, trip] = [maps, revokes, trips].map(Figure::of);
+        let ratios = format!("{:.2}, {:.2}", map.median / trip.median, revoke.median / trip.median);
+        row(kind.name(), &[&map, &revoke, &trip, &ratios]);
+        if kind == Kind::Legacy {
+            let handles = exporter.run((), |()| {
+                let _context = InContext::of(0);
+                let export = |_| {
+                    let mut handle = [0u8; 64];
+                    cu!(cuIpcGetMemHandle(&mut handle, Memory::new(Kind::Legacy, 0, 2 * MIB).ptr));
+                    handle
+                };
+                Vec::from_iter((0..100).map(export))
+            });
+            let (open, close) = importer.run(handles, drivers_own);
+            row("  of which the driver's open and close", &[&open, &close]);
+        }
+    }
+}
+
+fn drivers_own(handles: Vec<[u8; 64]>) -> (Figure, Figure) {
+    #[repr(C)]
+    struct ByValue([u8; 64]);
+    let _context = InContext::of(0);
+    let mut ptrs = vec![0u64; handles.len()];
+    let open = |(ptr, handle): (&mut u64, _)| {
+        nanos(|| cu!(cuIpcOpenMemHandle_v2(ptr, ByValue(handle), 1u32)))
+    };
+    let opens = Figure::of(ptrs.iter_mut().zip(handles).map(open));
+    (opens, Figure::of(ptrs.iter().map(|ptr| nanos(|| cu!(cuIpcCloseMemHandle(*ptr))))))
+}
+
+/// From the signal, so the kernel's own work of ending the exporter counts too.
+pub fn death() {
+    table(&["exporter killed, until the idle mapping is closed", "median", "worst"]);
+    let world = World::new();
+    let importer = world.spawn("importer");
+    let times = Vec::from_iter((0..21).map(|round| {
+        let exporter = world.spawn(&format!("exporter {round}"));
+        importer.read(&exporter.share(Kind::Legacy, MIB));
+        importer.run((exporter.share(Kind::Legacy, MIB).key, exporter.pid()), |(key, pid)| {
+            let ptr = cache().map(&key, 0).unwrap().ptr();
+            let is_mapped = || {
+                let mut id = 0u64;
+                testkit::cu_code!(cuPointerGetAttribute(&mut id, 7i32, ptr)) == 0
+            };
+            assert!(is_mapped());
+            let start = Instant::now();
+            // SAFETY: the benchmark has not reaped the exporter, so the pid is still its own.
+            unsafe { libc::kill(pid as i32, libc::SIGKILL) };
+            while is_mapped() {
+                std::thread::yield_now();
+            }
+            start.elapsed().as_nanos() as f64
+        })
+    }));
+    let worst = Figure::of(times.iter().copied().reduce(f64::max));
+    row("legacy", &[&Figure::of(times), &worst]);
+}

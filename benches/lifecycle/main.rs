@@ -1,0 +1,19 @@
+//! Times all that is not a hit or a transfer: registering, first maps and giving memory back.
+
+mod bare;
+mod latency;
+mod scale;
+mod small;
+
+fn main() -> std::process::ExitCode {
+    testkit::timing::bench(&[
+        ("small", small::calls),
+        ("step", small::key_for_step),
+        ("latency", latency::round_trips),
+        ("death", latency::death),
+        ("entries", scale::entries),
+        ("peers", scale::peers),
+        ("chunks", scale::chunks),
+        ("idle", scale::idle),
+    ])
+}
