@@ -1,6 +1,7 @@
 //! Driver calls as a host makes them, past the library.
 
 use std::ffi::{CString, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 /// The address of a function of `libcuda.so.1`. The first call initialises the driver.
@@ -41,8 +42,23 @@ macro_rules! cu_code {
 #[macro_export]
 macro_rules! cu {
     ($name:ident $arguments:tt) => {
-        assert_eq!($crate::cu_code!($name $arguments), 0, stringify!($name))
+        while $crate::must_repeat($crate::cu_code!($name $arguments), stringify!($name)) {}
     };
+}
+
+static REPEATS: AtomicBool = AtomicBool::new(false);
+
+/// From now on, [`cu!`] repeats a call that gives `CUDA_ERROR_OUT_OF_MEMORY`, so that faults which are
+/// injected at random reach only the library.
+pub fn repeat_when_out_of_memory() {
+    REPEATS.store(true, Ordering::Relaxed);
+}
+
+#[doc(hidden)]
+#[track_caller]
+pub fn must_repeat(code: i32, name: &str) -> bool {
+    assert!(code == 0 || (code == 2 && REPEATS.load(Ordering::Relaxed)), "{name} gave {code}");
+    code != 0
 }
 
 /// Keeps a device's primary context current. As with the CUDA runtime, it stays retained until exit.
