@@ -14,7 +14,9 @@ use crate::mempool::{Pool, PoolPointer};
 use crate::peer::{self, Asked, Grant, Terms};
 use crate::vmm::AddressRange;
 use crate::watchdog::slot;
-use crate::{DriverCode, Error, Handle, Kind, Limits, PeerId, RemoteKey, Result, export, life};
+use crate::{
+    DriverCode, Error, ErrorKind, Handle, Kind, Limits, PeerId, RemoteKey, Result, export, life,
+};
 
 /// An import.
 pub struct Opened {
@@ -88,9 +90,18 @@ pub fn load(
     let pinned =
         Source { context, exporter, layout: terms.layout, handle: handle.as_ref(), granted }.pin();
     drop(handle);
-    // A death or a revocation says more than the driver error that it led to.
-    let pinned = pinned.or_else(|error| grant.catch_up().and(Err(error)))?;
+    let pinned = pinned.map_err(|error| root_cause(&grant, error))?;
     Ok(arrive(pinned, &terms.layout, terms.address, terms.len, true, Some(grant)))
+}
+
+/// A death, a revocation or a free says more than the driver error that it led to. The driver may
+/// learn of it before the exporter has said a word, so the exporter is asked.
+fn root_cause(grant: &Grant, error: Error) -> Error {
+    let asked = if error.kind() == ErrorKind::Driver { grant.confirm() } else { grant.catch_up() };
+    match asked {
+        Err(end @ (Error::Revoked | Error::PeerGone { .. })) => end,
+        _ => error,
+    }
 }
 
 fn check_reach(key: &RemoteKey, layout: &Layout, own: bool) -> Result<()> {
