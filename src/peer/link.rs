@@ -85,8 +85,10 @@ impl Link {
         if let Some(link) = LINKS.lock().get(&peer) {
             return Ok(Some(link.clone()));
         }
-        // So that a survey finds importers too.
-        super::listen()?;
+        // So that a survey finds importers too. One that may not write to `socket_dir` can still map.
+        if let Err(error) = super::listen() {
+            log::debug!("surveys will not find this process: {error}");
+        }
         let reactor = Reactor::get()?;
         let Some(fd) = address::connect(peer, place)? else { return Ok(None) };
         let mut links = LINKS.lock();
