@@ -3,7 +3,7 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 
-use super::store::{Closer, Lease, PEER_GONE, REVOKED};
+use super::store::{BUSY, Closer, Lease, PEER_GONE, REVOKED};
 use super::upkeep::{self, STORE};
 use crate::{Error, KeyId, PeerId, RemoteKey, Result, ctx, life};
 
@@ -87,6 +87,26 @@ impl Mapping {
         Error::check_range(offset as u64, bytes.len() as u64, self.len as u64)?;
         // SAFETY: the range is within this lease.
         unsafe { ctx::write_device(self.device(), self.ptr + offset as u64, bytes) }
+    }
+
+    /// A drop that never blocks: if the mapping has to close now, a library thread closes it.
+    #[inline]
+    pub fn release_in_background(self) {
+        self.end(Closer::Background);
+    }
+
+    /// Ends the lease with work still queued on any streams of the device's primary context, for
+    /// callers that have handed the pointer to code whose streams they do not know.
+    ///
+    /// The call costs no more than a drop. Instead, when the mapping comes to close, the close and
+    /// the answer to the exporter first wait for the whole context. CUDA fails a graph capture that
+    /// is under way at that moment, so prefer [`release_after`](Mapping::release_after).
+    #[inline]
+    pub fn release_after_all_work(self) {
+        if !self.lease.entry.has(BUSY) {
+            self.lease.entry.set(BUSY);
+        }
+        self.release_in_background();
     }
 
     /// A drop that says who makes any close that follows from it.

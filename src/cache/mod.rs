@@ -94,6 +94,12 @@ impl RegionCache {
         lease.map(|lease| Mapping::new(lease, key)).transpose()
     }
 
+    /// Whether a [`map`](RegionCache::map) is likely to be a hit. Takes no lease, and counts nothing.
+    #[inline]
+    pub fn contains(&self, key: &RemoteKey, device: usize) -> bool {
+        life::is_running() && store::may_hit(&self.shelf, &name_of(key, device))
+    }
+
     #[inline(always)]
     fn hit(&self, key: &RemoteKey, device: usize) -> Option<store::Lease> {
         if !life::is_running() {

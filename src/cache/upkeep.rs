@@ -27,7 +27,7 @@ pub static STORE: LazyLock<Store<Opened, Grant>> = LazyLock::new(|| {
     let expire = Box::new(|shelf: std::sync::Arc<super::Shelf>| {
         CLOSERS.run_after(shelf.limits.unwatched_idle / 4, move || STORE.expire(&shelf));
     });
-    Store::new(&LANES, Chores { close_doomed, expire })
+    Store::new(&LANES, Chores { close_doomed, expire, drain: crate::ctx::drain })
 });
 
 impl Granted for Grant {

@@ -1,7 +1,7 @@
 //! What the driver and its GPUs can do. Asking creates no context.
 
 use crate::driver::{self, DeviceAttribute, HANDLE_FABRIC, HANDLE_FD};
-use crate::{Error, Kind, Result};
+use crate::{DriverCode, Error, Kind, Result};
 
 /// The loaded driver.
 #[derive(Clone, Debug)]
@@ -56,6 +56,24 @@ pub fn driver_info() -> Result<DriverInfo> {
         batch_copy: driver::has_batch_copy(),
         devices: all.iter().map(describe).collect::<Result<_>>()?,
     })
+}
+
+/// The device of the calling thread's context, as `cudaSetDevice` left it, if there is one.
+#[inline]
+pub fn current_device() -> Result<Option<usize>> {
+    crate::cleanup::enter()?;
+    match driver::context_device() {
+        Ok(device) => Ok(Some(device as usize)),
+        Err(Error::Driver { code: DriverCode::INVALID_CONTEXT, .. }) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// The device that holds the memory at `ptr`, or `None` for host memory and freed memory.
+pub fn device_of(ptr: u64) -> Result<Option<usize>> {
+    crate::cleanup::enter()?;
+    let info = driver::pointer_info(ptr)?;
+    Ok((info.is_cuda && !info.is_host).then_some(info.device))
 }
 
 /// Fails with [`Error::Unsupported`] unless the device claims to share memory of this kind.

@@ -2,6 +2,7 @@
 //! and capture mode as it found them.
 
 mod device;
+mod drain;
 mod stream;
 
 use std::marker::PhantomData;
@@ -10,7 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
-pub use device::{DeviceInfo, DriverInfo, check_supported, driver_info};
+pub use device::{DeviceInfo, DriverInfo, check_supported, current_device, device_of, driver_info};
+pub use drain::drain;
 pub use stream::{AsStream, GpuEvent, OwnedStream, PinnedWords, Stream, read_device, write_device};
 
 use crate::driver::{self, RawContext};

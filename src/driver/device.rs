@@ -65,6 +65,19 @@ pub fn current_context() -> Result<RawContext> {
     unsafe { get!(cuCtxGetCurrent(_)) }
 }
 
+/// Needs a context.
+#[inline]
+pub fn context_device() -> Result<i32> {
+    // SAFETY: the only pointer is the output.
+    unsafe { get!(cuCtxGetDevice(_)) }
+}
+
+/// Waits for every stream of the current context.
+pub fn context_synchronize() -> Result<()> {
+    // SAFETY: no pointers are passed.
+    unsafe { call!(cuCtxSynchronize()) }
+}
+
 pub fn context_id(context: RawContext) -> Result<u64> {
     let mut id = 0;
     // SAFETY: the context is retained, and the other pointer is the output.

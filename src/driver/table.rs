@@ -56,6 +56,8 @@ table! {
         cuDevicePrimaryCtxRetain(*mut RawContext, i32);
         cuDevicePrimaryCtxRelease_v2(i32);
         cuCtxGetCurrent(*mut RawContext);
+        cuCtxGetDevice(*mut i32);
+        cuCtxSynchronize();
         cuCtxGetId(RawContext, *mut u64);
         cuCtxPushCurrent_v2(RawContext);
         cuCtxPopCurrent_v2(*mut RawContext);

@@ -4,6 +4,7 @@
 //! it: its owner when that polls, and otherwise a background thread.
 
 mod hangar;
+mod milestone;
 mod poller;
 mod release;
 
@@ -16,6 +17,7 @@ use std::task::Waker;
 use parking_lot::{Mutex, MutexGuard};
 
 pub use hangar::forget;
+pub use milestone::Milestone;
 pub use poller::land_all;
 
 use crate::cache::Closer;

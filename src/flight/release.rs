@@ -1,10 +1,14 @@
 //! Letting go of memory once the host's stream is done with it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::{Boarding, Hold, Ticket};
-use crate::ctx::{AsStream, Context, Current, Stream};
+use crate::ctx::{self, AsStream, Context, Current, Stream};
+use crate::os::worker::Workers;
 use crate::{Error, Mapping, Result, SharedBuffer, driver, life};
+
+static DRAINERS: Workers = Workers::new("cic-drain", 1);
 
 impl Mapping {
     /// Ends the lease once the work now queued on `stream` is done. Does not wait for that.
@@ -35,6 +39,20 @@ impl SharedBuffer {
             release_slowly(buffer, device, stream, error);
         }
     }
+
+    /// Drops the buffer, on a library thread, once all the work now queued in its device's primary
+    /// context is done. See [`Mapping::release_after_all_work`] for the effect on graph capture.
+    pub fn release_after_all_work(self) {
+        if life::is(life::FORKED | life::EXITING | life::DRIVER_GONE) {
+            return std::mem::forget(self);
+        }
+        let since = Instant::now();
+        DRAINERS.run(move || {
+            if !ctx::drain(self.device(), since) {
+                std::mem::forget(self);
+            }
+        });
+    }
 }
 
 fn hold_until<T>(
@@ -62,7 +80,7 @@ fn hold_until<T>(
 }
 
 /// Makes the flight's event stand for the work on `stream`.
-fn mark(boarding: &mut Boarding, stream: Stream) -> Result<()> {
+pub fn mark(boarding: &mut Boarding, stream: Stream) -> Result<()> {
     let event = boarding.event();
     let _current = Current::new(event.context.raw)?;
     if stream.context()? == event.context.raw {

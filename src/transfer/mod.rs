@@ -174,6 +174,16 @@ impl Transfer {
         self.guard = Some(Arc::new((self.guard.take(), guard)));
     }
 
+    /// The keys that the next post would have to map again, and so wait for their exporters.
+    pub fn missing_keys(&self) -> Vec<RemoteKey> {
+        if life::is(life::FORKED) {
+            return Vec::new();
+        }
+        let state = self.state.lock();
+        let keys = state.plan.iter().flat_map(|plan| plan.keys());
+        keys.filter(|key| !self.cache.contains(key, self.device)).cloned().collect()
+    }
+
     /// Leases the keys anew, following any mapping that has moved, and queues the copies.
     ///
     /// Fails with [`Error::InFlight`] until the last post is over. If the driver fails midway, some

@@ -173,6 +173,10 @@ impl Plan {
         Ok(true)
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &RemoteKey> {
+        self.used.iter().map(|(_, key)| key)
+    }
+
     /// Leases every key, and follows the mappings that have moved since the last time.
     #[inline]
     pub fn lease(

@@ -20,6 +20,8 @@ pub const REFERENCED: u64 = 8;
 pub const TOUCHED: u64 = 16;
 pub const REVOKED: u64 = 32;
 pub const PEER_GONE: u64 = 64;
+/// A lease has ended with GPU work queued on unknown streams.
+pub const BUSY: u64 = 128;
 
 const DEVICE_SHIFT: u32 = 8;
 const MAX_DEVICE: usize = (1 << 24) - 1;

@@ -1,7 +1,9 @@
 //! How entries go: evicted when idle, or retired, which lets their leases finish first.
 
+use std::time::Instant;
+
 use super::books::{Place, Shelf};
-use super::entry::{LIVE, PEER_GONE, REFERENCED, REPORT_IDLE, REVOKED, TOUCHED};
+use super::entry::{BUSY, LIVE, PEER_GONE, REFERENCED, REPORT_IDLE, REVOKED, TOUCHED};
 use super::{Closer, Granted, Retired, State, Store};
 use crate::{KeyId, Kind, PeerId};
 
@@ -141,7 +143,9 @@ impl<M, G: Granted> State<M, G> {
         }
         self.imports.detach(&record.import.id, number);
         self.unused.push(number);
-        self.retired.push(Retired { _import: record.import, _grant: record.grant });
+        let entry = self.entries[number as usize].0;
+        let busy = entry.has(BUSY).then(|| (entry.device(), Instant::now()));
+        self.retired.push(Retired { parts: Some((record.import, record.grant)), busy });
     }
 
     fn forget_books_if_done(&mut self, shelf: u64) {

@@ -133,7 +133,7 @@ pub enum Claim<M: 'static, G: Granted> {
 
 /// Keeps an import open. The last one to be dropped closes it, so none is dropped under the lock.
 pub struct Pin<M: 'static, G: Granted> {
-    store: &'static Store<M, G>,
+    pub(super) store: &'static Store<M, G>,
     pub id: ImportId,
     memory: Option<Arc<M>>,
 }

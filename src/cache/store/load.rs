@@ -123,7 +123,7 @@ impl<M, G: Granted> Loader<M, G> {
         let result = match (loaded, refusal) {
             (Ok(arrival), None) => Ok(self.add(&mut state, lane, arrival)),
             (Ok(Arrival { import, grant, .. }), Some(error)) => {
-                state.retired.push(super::Retired { _import: import, _grant: grant });
+                state.retired.push(super::Retired { parts: Some((import, grant)), busy: None });
                 Err(error)
             }
             (Err(error), _) => Err(error),

@@ -17,13 +17,14 @@ mod load;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use hashbrown::HashMap;
 
 pub use books::Shelf;
 use books::{Books, Place, Record};
 pub use counts::Counts;
-pub use entry::{Entry, Liveness, Name, PEER_GONE, REVOKED, View};
+pub use entry::{BUSY, Entry, Liveness, Name, PEER_GONE, REVOKED, View};
 pub use evict::{Cause, Choice, Retirement};
 use imports::Imports;
 pub use imports::{Claim, Footprint, ImportId, Pin};
@@ -54,6 +55,8 @@ pub struct Chores {
     pub close_doomed: Box<dyn Fn() + Send + Sync>,
     /// Have some thread call [`Store::expire`] in a quarter of the shelf's idle time.
     pub expire: Box<dyn Fn(Arc<Shelf>) + Send + Sync>,
+    /// Wait for the work that a device had queued at some moment. False if it may still run.
+    pub drain: fn(usize, Instant) -> bool,
 }
 
 pub struct Store<M: 'static, G: Granted> {
@@ -87,14 +90,32 @@ struct State<M: 'static, G: Granted> {
 
 /// What is left of an entry. The import goes first, so the exporter hears only after the close.
 struct Retired<M: 'static, G: Granted> {
-    _import: Pin<M, G>,
-    _grant: Option<G>,
+    /// Only `drop` takes them.
+    parts: Option<(Pin<M, G>, Option<G>)>,
+    /// For a [`BUSY`] entry, its device and a moment after its last lease.
+    busy: Option<(usize, Instant)>,
+}
+
+impl<M, G: Granted> Drop for Retired<M, G> {
+    fn drop(&mut self) {
+        if let (Some((device, since)), Some((import, _))) = (self.busy, &self.parts)
+            && !(import.store.chores.drain)(device, since)
+        {
+            std::mem::forget(self.parts.take());
+        }
+    }
 }
 
 type Locked<'a, M, G> = MutexGuard<'a, State<M, G>>;
 
 /// A lease that a search took in vain. The finder ends it.
 pub type Stray = Option<Lease>;
+
+/// Whether [`hit`] is likely to succeed.
+#[inline(always)]
+pub fn may_hit(shelf: &Shelf, name: &Name) -> bool {
+    shelf.index.find(name).is_some()
+}
 
 /// The hit path.
 #[inline(always)]
@@ -169,6 +190,7 @@ impl<M, G: Granted> Store<M, G> {
         let mut state = self.state.lock();
         // The close that a revocation or a death has asked for is not the leaseholder's to wait for.
         let was_draining = state.settle(entry.number()) == Some(Place::Draining);
-        self.finish(state, if was_draining { Closer::Background } else { closer });
+        let is_slow = was_draining || state.retired.iter().any(|retired| retired.busy.is_some());
+        self.finish(state, if is_slow { Closer::Background } else { closer });
     }
 }

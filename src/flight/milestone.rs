@@ -1,0 +1,37 @@
+//! Lets the host wait, with a deadline, for a point on one of its streams.
+
+use std::time::{Duration, Instant};
+
+use super::{Ticket, release};
+use crate::ctx::{AsStream, Relaxed};
+use crate::watchdog::wait::{Deadline, Wait};
+use crate::{PeerId, Result, cleanup, driver, life};
+
+/// The work that a stream had queued at some moment. An exporter waits for it before it sends a key,
+/// so that importers find the bytes ready.
+pub struct Milestone(Ticket);
+
+impl Milestone {
+    /// Marks what is now queued on `stream`. A default stream is that of `device`.
+    pub fn after(stream: &impl AsStream, device: usize) -> Result<Self> {
+        cleanup::enter()?;
+        let ticket = Ticket::new(device)?;
+        release::mark(&mut ticket.board(), stream.as_stream())?;
+        Ok(Self(ticket))
+    }
+
+    /// Waits for that work. After [`Error::Timeout`](crate::Error::Timeout) it may be called again.
+    pub fn wait(&self, timeout: Duration) -> Result<()> {
+        life::check()?;
+        let _relaxed = Relaxed::new()?;
+        let mut waiting = None;
+        while !driver::event_is_done(self.0.flight().event.raw)? {
+            let (wait, start) = waiting.get_or_insert_with(|| {
+                let deadline = Deadline::after(timeout);
+                (Wait::new(&"waiting for a stream", PeerId::NONE, deadline), Instant::now())
+            });
+            wait.nap(start.elapsed() / 32)?;
+        }
+        Ok(())
+    }
+}
