@@ -76,11 +76,17 @@ pub fn buffer_id(ptr: u64) -> Result<u64> {
     attributes(ptr, &[ATTRIBUTE_BUFFER_ID]).map(|[id]| id)
 }
 
-/// The address at which kernels of the current context reach `ptr`. Fails if they cannot.
-pub fn device_pointer(ptr: u64) -> Result<u64> {
-    let mut address = 0u64;
-    // SAFETY: attribute 3 is a `CUdeviceptr`.
-    unsafe { call!(cuPointerGetAttribute((&raw mut address).cast(), 3, ptr)) }.map(|()| address)
+/// Whether kernels of the current context can read and write `ptr`, at that very address.
+pub fn kernels_reach(ptr: u64) -> Result<bool> {
+    const DEVICE_POINTER: i32 = 3;
+    const ACCESS_FLAGS: i32 = 16;
+    const READ_WRITE: u64 = 3;
+    let attribute = |name| {
+        let mut value = 0u64;
+        // SAFETY: neither attribute is wider than 8 bytes.
+        unsafe { call!(cuPointerGetAttribute((&raw mut value).cast(), name, ptr)) }.map(|()| value)
+    };
+    Ok(attribute(DEVICE_POINTER)? == ptr && attribute(ACCESS_FLAGS)? == READ_WRITE)
 }
 
 /// The base and length of the allocation or VMM chunk at `ptr`. Needs a context.

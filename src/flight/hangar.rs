@@ -9,7 +9,7 @@ use crate::ctx::{Context, OwnedStream};
 use crate::{Result, life};
 
 const MAX_FREE: usize = 1024;
-/// Flights share streams only when more than this many are in the air.
+/// Flights share streams only once more than this many have been in the air together.
 const MAX_STREAMS: usize = 64;
 
 #[derive(Default)]

@@ -10,9 +10,10 @@ mod release;
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::Waker;
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -21,7 +22,7 @@ pub use milestone::Milestone;
 pub use poller::land_all;
 
 use crate::cache::Closer;
-use crate::ctx::{Context, GpuEvent, OwnedStream, PinnedWords, Relaxed};
+use crate::ctx::{Context, GpuEvent, OwnedStream, PinnedWords, Relaxed, Stream};
 use crate::driver::{self, RawStream};
 use crate::os::worker::{self, Workers};
 use crate::peer::Permit;
@@ -40,6 +41,8 @@ pub struct Flight {
     flying: AtomicBool,
     /// Its owner has gone, so the poller puts it back in the hangar.
     abandoned: AtomicBool,
+    /// Where it is in the poller's list, under that list's lock.
+    place: AtomicUsize,
     hold: Mutex<Hold>,
     waker: Mutex<Option<Waker>>,
     slot: OwnedSlot,
@@ -52,6 +55,8 @@ pub struct Hold {
     pub guard: Option<Guard>,
     /// Sent if all goes well.
     pub note: Option<Permit>,
+    /// What the note says. The room stays for the next use.
+    pub note_bytes: Vec<u8>,
     /// For [`Event::TransferDone`].
     pub tag: Option<u64>,
     /// Memory that a kernel reads its work from. It stays for the next use.
@@ -75,6 +80,7 @@ impl Flight {
             event: GpuEvent::new(context, false)?,
             flying: AtomicBool::new(false),
             abandoned: AtomicBool::new(false),
+            place: AtomicUsize::new(0),
             hold: Mutex::default(),
             waker: Mutex::new(None),
             slot: OwnedSlot::new(Class::Other),
@@ -83,12 +89,13 @@ impl Flight {
 
     /// Lands the flight if its work is done. Says whether it is on the ground.
     #[inline]
-    fn try_land(&self, closer: Closer) -> bool {
+    fn try_land(&self, closer: Closer, patience: Option<Duration>) -> bool {
         if !self.flying.load(Acquire) {
             return true;
         }
         // Whoever has the lock is asking the same question, and may be stuck in the driver.
-        let Some(mut hold) = self.hold.try_lock() else { return false };
+        let hold = self.hold.try_lock().or_else(|| self.hold.try_lock_for(patience?));
+        let Some(mut hold) = hold else { return false };
         if !self.flying.load(Acquire) {
             return true;
         }
@@ -104,9 +111,12 @@ impl Flight {
                 }
             }
         }
-        let guard = hold.land(closer);
-        self.slot.end();
+        hold.end_leases(closer);
+        // First, so that whoever hears of the end finds the transfer over.
         self.flying.store(false, Release);
+        hold.announce();
+        self.slot.end();
+        let guard = hold.guard.take();
         drop(hold);
         self.wake();
         if let Some(guard) = guard.filter(|guard| Arc::strong_count(guard) == 1) {
@@ -146,7 +156,7 @@ impl Flight {
 
 impl Hold {
     #[inline]
-    fn land(&mut self, closer: Closer) -> Option<Guard> {
+    fn end_leases(&mut self, closer: Closer) {
         while let Some(lease) = self.leases.pop() {
             // A copy from or to a dead exporter's memory ends well, and means nothing.
             if let Err(error) = lease.check_exporter_lives() {
@@ -154,13 +164,16 @@ impl Hold {
             }
             lease.end(closer);
         }
+    }
+
+    #[inline]
+    fn announce(&mut self) {
         if let Some(note) = self.note.take().filter(|_| self.failure.is_none()) {
-            note.send();
+            note.send(&mut self.note_bytes);
         }
         if let Some(tag) = self.tag.take() {
             events::emit(Event::TransferDone { tag, error: self.failure.clone() });
         }
-        self.guard.take()
     }
 }
 
@@ -184,13 +197,31 @@ impl Ticket {
         Boarding { flight, hold }
     }
 
-    /// `None` while the GPU works. After that, how it went.
+    /// `None` while the GPU works. After that, how it went. If another thread is asking the driver,
+    /// its answer is waited for with this much patience.
     #[inline]
-    pub fn poll(&self) -> Option<Result<()>> {
+    pub fn poll(&self, patience: Option<Duration>) -> Option<Result<()>> {
         let flight = self.flight();
         flight
-            .try_land(Closer::Caller)
+            .try_land(Closer::Caller, patience)
             .then(|| flight.hold.lock().failure.clone().map_or(Ok(()), Err))
+    }
+
+    /// Makes `stream` wait for the flight. Fails if the flight is known to have failed, since its
+    /// event may then stand for only part of the work.
+    pub fn hold_back(&self, stream: Stream) -> Result<()> {
+        let flight = self.flight();
+        flight.event.hold_back(stream)?;
+        flight.hold.lock().failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Replaces the guard of a flight in the air.
+    pub fn keep(&self, guard: &Option<Guard>) {
+        let flight = self.flight();
+        let mut hold = flight.hold.lock();
+        if flight.flying.load(Acquire) {
+            hold.guard.clone_from(guard);
+        }
     }
 
     /// Has `waker` woken on landing, and when the watchdog gives up. Poll after this call.

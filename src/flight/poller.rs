@@ -3,7 +3,6 @@
 //! A callback on the stream would need no polling, but would cost each post several microseconds,
 //! and could not run once the context has failed.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -24,23 +23,34 @@ const USUAL: Duration = Duration::from_millis(1);
 const LONGEST: Duration = Duration::from_millis(5);
 
 static THREAD: Workers = Workers::new("cic-poll", 1);
-static LIST: Mutex<List> = Mutex::new(List { flights: BTreeMap::new(), pause: None });
+static LIST: Mutex<List> = Mutex::new(List { flights: Vec::new(), pause: None });
 static NEWS: Condvar = Condvar::new();
 /// The poller is about to look anyway.
 static IS_QUICK: AtomicBool = AtomicBool::new(false);
 
 struct List {
-    /// By address.
-    flights: BTreeMap<usize, Arc<Flight>>,
+    /// It keeps its room, so that listing a flight again allocates nothing.
+    flights: Vec<Arc<Flight>>,
     /// `None` while the poller is not running.
     pause: Option<Duration>,
+}
+
+impl List {
+    fn remove(&mut self, flight: &Flight) {
+        let place = flight.place.load(Relaxed);
+        self.flights.swap_remove(place);
+        if let Some(moved) = self.flights.get(place) {
+            moved.place.store(place, Relaxed);
+        }
+    }
 }
 
 /// A flight stays listed until the poller finds it on the ground, so most posts need not call this.
 #[cold]
 pub fn list(flight: Arc<Flight>) {
     let mut list = LIST.lock();
-    list.flights.insert(Arc::as_ptr(&flight) as usize, flight);
+    flight.place.store(list.flights.len(), Relaxed);
+    list.flights.push(flight);
     match &mut list.pause {
         Some(pause) => *pause = USUAL.min(*pause),
         None => {
@@ -77,7 +87,7 @@ fn run() {
         IS_QUICK.store(pause < 5 * HURRIED, Relaxed);
         // However many flights there are, looking takes at most a fifth of a core.
         NEWS.wait_for(&mut list, pause.max(4 * looked_for).min(10 * LONGEST));
-        flights.extend(list.flights.values().cloned());
+        flights.extend_from_slice(&list.flights);
         drop(list);
         let start = Instant::now();
         flights.drain(..).for_each(|flight| _ = visit(flight));
@@ -90,7 +100,7 @@ fn visit(flight: Arc<Flight>) -> bool {
     if flight.flying.load(Acquire) {
         // After a reset the event is gone, and must not be asked.
         flight.event.context.was_reset();
-        if !flight.try_land(Closer::Background) {
+        if !flight.try_land(Closer::Background, None) {
             if alarm::check(alarm::escalations()).is_err() {
                 flight.wake();
             }
@@ -100,10 +110,13 @@ fn visit(flight: Arc<Flight>) -> bool {
     let Some(mut hold) = flight.hold.try_lock().filter(|_| !flight.flying.load(Acquire)) else {
         return false;
     };
-    hold.listed = false;
-    LIST.lock().flights.remove(&(Arc::as_ptr(&flight) as usize));
+    if std::mem::take(&mut hold.listed) {
+        LIST.lock().remove(&flight);
+    }
+    // Under the lock: after it, the flight may depart again and be abandoned in the air.
+    let is_abandoned = flight.abandoned.swap(false, AcqRel);
     drop(hold);
-    if flight.abandoned.swap(false, AcqRel) {
+    if is_abandoned {
         hangar::put_back(flight);
     }
     true
@@ -113,7 +126,7 @@ fn visit(flight: Arc<Flight>) -> bool {
 pub fn land_all(deadline: Deadline) -> Result<()> {
     let wait = Wait::new(&"waiting for copies in flight", PeerId::NONE, deadline);
     loop {
-        let mut flights: Vec<_> = LIST.lock().flights.values().cloned().collect();
+        let mut flights = LIST.lock().flights.clone();
         // At exit only copies are waited for. What waits for the host's own work stays leased.
         let is_copy = |flight: &Flight| flight.slot.turn() & 1 == 1 || !life::is(life::EXITING);
         flights.retain(|flight| !visit(flight.clone()) && is_copy(flight));

@@ -74,5 +74,12 @@ pub fn flush(deadline: Deadline) {
         while link.has_unsent_notes() && !deadline.has_passed() {
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
+        if link.has_unsent_notes() {
+            log::warn!(
+                "peer {} is not reading, so the last notifications to it are lost if this process \
+                 ends now; CUDA_IPC_CACHE_EXIT_TIMEOUT sets how long it is waited for",
+                link.peer
+            );
+        }
     }
 }

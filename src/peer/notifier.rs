@@ -39,13 +39,13 @@ impl Notifier {
     ///
     /// If the window is full, waits up to `timeout` for room, then fails with [`Error::QueueFull`].
     pub fn send(&self, bytes: &[u8], timeout: Duration) -> Result<()> {
-        self.reserve(bytes, timeout).map(Permit::send)
+        self.reserve(bytes.len(), timeout).map(|permit| permit.send(&mut bytes.to_vec()))
     }
 
-    /// Takes room in the window for a message that is sent later.
-    pub(crate) fn reserve(&self, bytes: &[u8], timeout: Duration) -> Result<Permit> {
+    /// Takes room in the window for a message of `len` bytes that is sent later.
+    pub(crate) fn reserve(&self, len: usize, timeout: Duration) -> Result<Permit> {
         life::check()?;
-        Error::check_limit("bytes in a notification", bytes.len(), Self::MAX_LEN)?;
+        Error::check_limit("bytes in a notification", len, Self::MAX_LEN)?;
         let (link, peer) = (&self.0.link, self.0.link.peer);
         let mut wait = None;
         let mut state = link.state.lock();
@@ -57,7 +57,7 @@ impl Notifier {
                 None => return Err(Error::MailboxClosed),
                 Some(claim) if claim.credit > 0 => {
                     claim.credit -= 1;
-                    return Ok(Permit { grant: self.0.clone(), bytes: Some(bytes.to_vec()) });
+                    return Ok(Permit { grant: self.0.clone(), is_used: false });
                 }
                 Some(_) => {}
             }
@@ -75,23 +75,27 @@ impl Notifier {
     }
 }
 
-/// A message with its room in the window. Dropped unsent, it gives the room back.
+/// Room in the window for one message. Dropped unused, it gives the room back.
 pub struct Permit {
     grant: Arc<Grant>,
-    bytes: Option<Vec<u8>>,
+    is_used: bool,
 }
 
 impl Permit {
-    pub fn send(mut self) {
-        if let Some(bytes) = self.bytes.take() {
-            self.grant.link.socket.send(&Request::Note { grant: self.grant.id, bytes });
+    /// The bytes are only lent to the message.
+    pub fn send(mut self, bytes: &mut Vec<u8>) {
+        self.is_used = true;
+        let note = Request::Note { grant: self.grant.id, bytes: std::mem::take(bytes) };
+        self.grant.link.socket.send(&note);
+        if let Request::Note { bytes: lent, .. } = note {
+            *bytes = lent;
         }
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        if self.bytes.is_some() && !life::is(life::FORKED) {
+        if !self.is_used && !life::is(life::FORKED) {
             let link = &self.grant.link;
             link.state.lock().claims.entry(self.grant.id).and_modify(|claim| claim.credit += 1);
             link.changed.notify_all();

@@ -36,6 +36,8 @@ pub struct Socket {
 struct Outbox {
     /// What the kernel had no room for.
     packets: VecDeque<Vec<u8>>,
+    /// The packet being sent. Its room stays, so that most sends allocate nothing.
+    draft: Vec<u8>,
     interest: EventFlags,
     /// At least as many as the peer has yet to receive.
     unread_fds: usize,
@@ -49,17 +51,24 @@ pub enum Received {
 
 impl Socket {
     pub fn new(fd: Fd, reactor: &'static Reactor, pause_at: usize) -> Self {
-        let outbox = Outbox { packets: VecDeque::new(), interest: EventFlags::IN, unread_fds: 0 };
+        let outbox = Outbox {
+            packets: VecDeque::new(),
+            draft: Vec::new(),
+            interest: EventFlags::IN,
+            unread_fds: 0,
+        };
         Self { fd, token: super::new_serial(), reactor, pause_at, outbox: Mutex::new(outbox) }
     }
 
     /// Sends now or later, in order. If the peer has gone, the reading side finds that out.
     pub fn send(&self, message: &impl BorshSerialize) {
-        let packet = encode(message);
-        let mut outbox = self.outbox.lock();
-        if !outbox.packets.is_empty() || !self.try_send(&packet) {
-            outbox.packets.push_back(packet);
-            self.update_interest(&mut outbox);
+        let outbox = &mut *self.outbox.lock();
+        outbox.draft.clear();
+        // Writing to a `Vec` cannot fail.
+        let _ = message.serialize(&mut outbox.draft);
+        if !outbox.packets.is_empty() || !self.try_send(&outbox.draft) {
+            outbox.packets.push_back(outbox.draft.clone());
+            self.update_interest(outbox);
         }
     }
 

@@ -100,7 +100,7 @@ impl<I: Copy + TryInto<u64> + std::fmt::Display> Pages<'_, I> {
         }
         Ok((0..).zip(layers).flat_map(move |(key_index, layer)| {
             local.iter().zip(remote).map(move |(local, remote)| Block {
-                local_ptr: layer.ptr.wrapping_add(number(local).wrapping_mul(page_len)),
+                local_ptr: layer.ptr.saturating_add(number(local).wrapping_mul(page_len)),
                 remote_offset: step(0, number(remote), page_len),
                 len: page_len,
                 key_index,

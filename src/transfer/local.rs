@@ -13,6 +13,8 @@ pub struct Locals {
     first: Option<Extent>,
     /// By start.
     others: BTreeMap<u64, Extent>,
+    /// The last VMM reservation that was met.
+    reservation: Range<u64>,
 }
 
 /// An allocation, or VMM chunks side by side: a range that one copy may span.
@@ -27,7 +29,7 @@ struct Extent {
 impl Locals {
     #[inline]
     pub fn clear(&mut self) {
-        self.first = None;
+        (self.first, self.reservation) = (None, 0..0);
         if !self.others.is_empty() {
             self.others.clear();
         }
@@ -66,10 +68,14 @@ impl Locals {
             if let Some(known) = self.first.filter(holds).or_else(|| before().filter(holds)) {
                 return Ok(Some(known));
             }
+            if self.reservation.contains(&ptr) {
+                return self.add_chunk(ptr, self.reservation.start, device);
+            }
         }
         let found = driver::pointer_range(ptr)?;
         let extent = Extent { start: found.base, end: found.base + found.len, owner: found.base };
         if found.len != 0 && !found.has_context && !found.in_pool {
+            self.reservation = extent.start..extent.end;
             return self.add_chunk(ptr, found.base, device);
         }
         match self.first {

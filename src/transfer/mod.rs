@@ -117,8 +117,13 @@ enum Progress {
 impl Progress {
     #[inline]
     fn poll(&mut self) -> Result<bool> {
+        self.poll_with(None)
+    }
+
+    #[inline]
+    fn poll_with(&mut self, patience: Option<Duration>) -> Result<bool> {
         if let Self::Flying(ticket) = self {
-            let Some(outcome) = ticket.poll() else { return Ok(false) };
+            let Some(outcome) = ticket.poll(patience) else { return Ok(false) };
             *self = Self::Over(outcome);
         }
         match self {
@@ -162,16 +167,21 @@ impl Transfer {
             let context = Context::of(self.device)?;
             let _entered = context.enter()?;
             let mut starts = self.state.get_mut().plan.iter().flat_map(|plan| plan.locals.starts());
-            if starts.all(|ptr| driver::device_pointer(ptr).is_ok_and(|seen| seen == ptr)) {
+            if starts.all(|ptr| driver::kernels_reach(ptr).unwrap_or(false)) {
                 self.kernel = Kernel::of(&context);
             }
         }
         Ok(if self.kernel.is_some() { CopyMethod::Kernel } else { CopyMethod::Batch })
     }
 
-    /// Keeps `guard` until the transfer has been dropped, and the GPU has done its later posts.
+    /// Keeps `guard` until the transfer has been dropped, and the GPU has done its last post.
     pub fn keep_alive(&mut self, guard: impl Send + Sync + 'static) {
         self.guard = Some(Arc::new((self.guard.take(), guard)));
+        if let Progress::Flying(ticket) = &self.state.get_mut().progress
+            && !life::is(life::FORKED)
+        {
+            ticket.keep(&self.guard);
+        }
     }
 
     /// The keys that the next post would have to map again, and so wait for their exporters.
@@ -191,7 +201,11 @@ impl Transfer {
     pub fn post(&self, post: Post) -> Result<()> {
         life::check()?;
         let State { plan: Some(plan), progress } = &mut *self.state.lock() else { return Ok(()) };
-        if matches!(progress, Progress::Flying(_)) && matches!(progress.poll(), Ok(false)) {
+        // The caller may know from a stream that it is over, just as the poller is finding that out.
+        let patience = Some(Duration::from_secs(1));
+        if matches!(progress, Progress::Flying(_))
+            && matches!(progress.poll_with(patience), Ok(false))
+        {
             return Err(Error::InFlight);
         }
         let departed = Ticket::new(self.device).and_then(|ticket| {
@@ -233,7 +247,7 @@ impl Transfer {
     pub fn hold_back(&self, stream: &impl AsStream) -> Result<()> {
         life::check()?;
         match &mut self.state.lock().progress {
-            Progress::Flying(ticket) => ticket.flight().event.hold_back(stream.as_stream()),
+            Progress::Flying(ticket) => ticket.hold_back(stream.as_stream()),
             other => other.poll().map(drop),
         }
     }

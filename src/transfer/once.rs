@@ -68,6 +68,6 @@ impl RegionCache {
         boarding.hold.leases.push(mapping);
         // SAFETY: the caller's promise. An error after departure is the flight's outcome too.
         let _ = unsafe { post.submit(boarding, copies, None) }?;
-        wait_for(timeout, || ticket.poll().transpose().map(|done| done.is_some()))
+        wait_for(timeout, || ticket.poll(None).transpose().map(|done| done.is_some()))
     }
 }

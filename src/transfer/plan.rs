@@ -107,8 +107,7 @@ impl Plan {
                 }
             };
             let start = (block.local_ptr, side.base + block.remote_offset, block.key_index);
-            // At the start of an allocation, the last copy ended in another one.
-            if start == next && start.0 != side.local_start {
+            if start == next {
                 self.lens[count - 1] += block.len;
             } else {
                 if count >= self.lens.len() {
@@ -169,6 +168,7 @@ impl Plan {
             self.used.push((key_index, key.clone()));
         }
         (side.local_start, side.local_len) = (local.start, local.end - local.start);
+        // The last copy may have ended in another allocation.
         *mergeable = 0;
         Ok(true)
     }

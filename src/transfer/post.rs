@@ -9,7 +9,7 @@ use crate::ctx::{AsStream, Current, Relaxed, Stream};
 use crate::driver::{self, RawStream};
 use crate::flight::Boarding;
 use crate::watchdog::wait::{Deadline, Wait};
-use crate::{IpcEvent, Notifier, PeerId, Result};
+use crate::{Events, IpcEvent, Notifier, PeerId, Result};
 
 /// Copies in one batch call. A batch of 51,828 has been seen to crash a driver.
 const MAX_BATCH: usize = 4096;
@@ -64,9 +64,14 @@ impl<'a> Post<'a> {
         kernel: Option<&Arc<Kernel>>,
     ) -> Result<Result<()>> {
         if let Some((notifier, bytes)) = self.note {
-            boarding.hold.note = Some(notifier.reserve(bytes, Duration::ZERO)?);
+            boarding.hold.note = Some(notifier.reserve(bytes.len(), Duration::ZERO)?);
+            bytes.clone_into(&mut boarding.hold.note_bytes);
         }
-        boarding.hold.tag = self.tag;
+        if self.tag.is_some() {
+            // Events are kept only once the queue exists.
+            Events::global()?;
+            boarding.hold.tag = self.tag;
+        }
         let own = boarding.event();
         let stream = boarding.stream()?;
         let _current = Current::new(own.context.raw)?;
