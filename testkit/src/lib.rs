@@ -21,7 +21,7 @@ pub use child::{Held, hold, serve_if_child};
 pub use cuda_ipc_cache_sim as sim;
 pub use harness::{PATIENCE, Test, eventually, run, skip};
 pub use memory::{HostStream, Memory};
-pub use process::{Ending, Pending, Process, Spawn};
+pub use process::{Ending, Mishap, Pending, Process, Spawn};
 pub use raw::{InContext, must_repeat, repeat_when_out_of_memory, symbol};
 pub use steps::{Shared, cache, open_fds, pattern};
 pub use wire::{Key, Wire};

@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use crate::sim::Controls;
 use crate::wire::{self, Caller, Order, Reply, Wire};
@@ -87,6 +88,17 @@ pub struct Pending<'a, R> {
     process: &'a Process,
     id: u64,
     result: PhantomData<R>,
+}
+
+/// Why a closure gave no result.
+#[derive(Debug)]
+pub enum Mishap {
+    /// With this message.
+    Panicked(String),
+    /// It is still running.
+    Hangs,
+    /// Its process ended first.
+    Ended(Ending),
 }
 
 /// How a process ended.
@@ -224,19 +236,37 @@ impl<R: Wire> Pending<'_, R> {
     /// The closure's result.
     #[track_caller]
     pub fn wait(self) -> R {
+        let (process, name) = (self.process, &self.process.name);
+        match self.outcome() {
+            Ok(result) => result,
+            Err(Mishap::Panicked(why)) => panic!("in {name}: {why}\n{}", process.output("stderr")),
+            Err(Mishap::Hangs) => panic!("{name} hangs\n{}", process.output("stderr")),
+            Err(Mishap::Ended(ending)) => panic!("{name} ended early: {ending:#?}"),
+        }
+    }
+
+    /// The closure's result, or why there is none after `limit`, which must be above zero.
+    pub fn outcome_within(self, limit: Duration) -> Result<R, Mishap> {
+        let socket = &self.process.socket;
+        socket.set_read_timeout(Some(limit)).expect("the hang guard");
+        let outcome = self.outcome();
+        socket.set_read_timeout(Some(PATIENCE)).expect("the hang guard");
+        outcome
+    }
+
+    fn outcome(self) -> Result<R, Mishap> {
         let Self { process, id, .. } = self;
-        let name = &process.name;
         let mut replies = process.replies.lock().unwrap_or_else(PoisonError::into_inner);
         loop {
             match replies.remove(&id) {
-                Some(Ok(bytes)) => return borsh::from_slice(&bytes).expect("the result"),
-                Some(Err(message)) => panic!("in {name}: {message}\n{}", process.output("stderr")),
+                Some(Ok(bytes)) => return Ok(borsh::from_slice(&bytes).expect("the result")),
+                Some(Err(message)) => return Err(Mishap::Panicked(message)),
                 None => match wire::receive::<Reply>(&process.socket) {
                     Ok((id, reply)) => _ = replies.insert(id, reply),
                     Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                        panic!("{name} hangs\n{}", process.output("stderr"))
+                        return Err(Mishap::Hangs);
                     }
-                    Err(_) => panic!("{name} ended early: {:#?}", process.wait()),
+                    Err(_) => return Err(Mishap::Ended(process.wait())),
                 },
             }
         }

@@ -33,7 +33,7 @@ struct Abilities {
 fn real() -> &'static Abilities {
     static REAL: OnceLock<Abilities> = OnceLock::new();
     REAL.get_or_init(|| {
-        World::new().spawn("probe").run((), |()| {
+        World::on_real_driver().spawn("probe").run((), |()| {
             let info = cuda_ipc_cache::driver_info().unwrap_or_else(|error| panic!("{error}"));
             let (gpus, name) = (info.devices.len(), &info.devices[0].name);
             let has = |kind: &Kind| {
@@ -66,16 +66,24 @@ impl World {
 
     /// Like [`World::new`], with settings that apply if the driver is the simulator.
     pub fn with(config: &sim::Config) -> Self {
+        if is_real() { Self::on_real_driver() } else { Self::on_simulator(config) }
+    }
+
+    /// The real driver, whichever is under test.
+    pub fn on_real_driver() -> Self {
         use std::os::unix::fs::PermissionsExt;
         let open_to_all = std::fs::Permissions::from_mode(0o755);
         let dir = tempfile::Builder::new().prefix("cic-test-").permissions(open_to_all).tempdir();
-        let dir = dir.expect("a temporary directory");
-        let machine = (!is_real()).then(|| {
-            let library = sim::built_library().expect("the simulator is built");
-            sim::install(library, dir.path().join("lib")).expect("the simulator is installed");
-            Machine::new(config).expect("a simulated machine")
-        });
-        Self { machine, dir }
+        Self { machine: None, dir: dir.expect("a temporary directory") }
+    }
+
+    /// The simulator, whichever driver is under test.
+    pub fn on_simulator(config: &sim::Config) -> Self {
+        let mut world = Self::on_real_driver();
+        let library = sim::built_library().expect("the simulator is built");
+        sim::install(library, world.dir().join("lib")).expect("the simulator is installed");
+        world.machine = Some(Machine::new(config).expect("a simulated machine"));
+        world
     }
 
     /// For a test that only the simulator can play.
@@ -92,14 +100,14 @@ impl World {
 
     /// Skips the test unless there are `count` GPUs. The simulator has four by default.
     pub fn need_gpus(&self, count: usize) {
-        if is_real() && real().gpus < count {
+        if self.machine.is_none() && real().gpus < count {
             skip(format!("it needs {count} GPUs"));
         }
     }
 
     /// The kinds that the driver under test has.
     pub fn kinds(&self) -> Vec<Kind> {
-        if is_real() { real().kinds.clone() } else { Kind::ALL.into() }
+        if self.machine.is_none() { real().kinds.clone() } else { Kind::ALL.into() }
     }
 
     /// A directory that goes with the world.
