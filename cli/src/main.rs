@@ -1,0 +1,48 @@
+//! The `cuda-ipc-cache` command.
+
+mod args;
+mod bench;
+mod demo;
+mod doctor;
+mod driver;
+mod exporter;
+mod failure;
+mod link;
+mod measure;
+mod output;
+mod ps;
+mod scratch;
+mod trial;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use cuda_ipc_cache::Config;
+
+use args::{Args, Command};
+use failure::Result;
+
+fn main() -> ExitCode {
+    let Args { command, json } = Args::parse();
+    let outcome = run(command, json);
+    scratch::remove_all();
+    outcome.unwrap_or_else(|failure| output::fail(&failure, json))
+}
+
+fn run(command: Command, json: bool) -> Result<ExitCode> {
+    let config = Config::from_env()?;
+    env_logger::Builder::new().parse_filters(&config.log).init();
+    if !matches!(command, Command::Exporter { .. }) {
+        // Once more, now that a warning about a misspelt setting has somewhere to go.
+        Config::from_env()?;
+    }
+    match command {
+        Command::Demo(gpus) => output::show(&demo::run(config, gpus)?, json),
+        Command::Doctor(options) => output::show(&doctor::run(config, &options)?, json),
+        Command::Ps(options) => output::show(&ps::run(config, options)?, json),
+        Command::Bench(options) => output::show(&bench::run(config, &options)?, json),
+        Command::Exporter { device, simulated_machine } => {
+            exporter::serve_parent(config, device, simulated_machine).map(|()| ExitCode::SUCCESS)
+        }
+    }
+}
