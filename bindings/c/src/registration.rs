@@ -1,0 +1,124 @@
+//! The exporter's calls.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use cuda_ipc_cache::{Registration, RemoteKey};
+use libc::size_t;
+
+use crate::args::{self, need};
+use crate::boundary::{call, free, give, give_handle, starting};
+use crate::callback::{Guard, cic_release_callback};
+use crate::key::pack;
+use crate::status::cic_status;
+
+/// Registers `len` bytes at the device pointer `ptr`: any part of a legacy or pool allocation, or
+/// any range of VMM chunks. Keep the memory allocated until each registration of it is revoked.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cic_register(
+    ptr: u64,
+    len: size_t,
+    out: Option<&mut MaybeUninit<*mut Registration>>,
+) -> cic_status {
+    // SAFETY: the header passes the core's condition on.
+    give_handle(out, || starting(|| unsafe { cuda_ipc_cache::register(ptr, len) }))
+}
+
+/// Writes the registration's key to `buf`, like `cic_key_pack`. Sets `*len` even if `cap` is short.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cic_registration_pack(
+    r: Option<&Registration>,
+    buf: *mut c_void,
+    cap: size_t,
+    len: Option<&mut MaybeUninit<size_t>>,
+) -> cic_status {
+    // SAFETY: the header's contract.
+    call(|| unsafe { pack(need(r, "r")?.key(), buf, cap, len) })
+}
+
+/// The registration's key, which lives as long as it does and must not be freed. NULL for NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn cic_registration_key(r: Option<&Registration>) -> Option<&RemoteKey> {
+    r.map(Registration::key)
+}
+
+/// A new key that holds its handles, and so reaches other nodes over NVLink fabric. The memory must
+/// have the fabric handle type, or be legacy memory, whose key is good on this node only.
+///
+/// Nobody can take such a key back: from now on `cic_revoke` ends with `CIC_ERROR_UNVERIFIED`.
+#[unsafe(no_mangle)]
+pub extern "C" fn cic_registration_portable_key(
+    r: Option<&Registration>,
+    out: Option<&mut MaybeUninit<*mut RemoteKey>>,
+) -> cic_status {
+    give_handle(out, || need(r, "r")?.portable_key())
+}
+
+/// Calls `release(data)` once the registration has been freed and no importer has it mapped: the
+/// right time to free the memory. No other thread may use `r` during this call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cic_registration_keep_alive(
+    r: Option<&mut Registration>,
+    release: cic_release_callback,
+    data: *mut c_void,
+) -> cic_status {
+    call(|| {
+        // SAFETY: the header's contract.
+        need(r, "r")?.keep_alive(unsafe { Guard::new(release, data) }?);
+        Ok(())
+    })
+}
+
+/// Bars new mappings, tells every importer, and waits for them to let go. Once each registration of
+/// an allocation has given `CIC_OK`, it may be freed.
+///
+/// After `CIC_ERROR_TIMEOUT` the call may be repeated, and `CIC_EVENT_REVOKE_DONE` reports the end.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cic_revoke(r: *mut Registration, timeout_ms: u32) -> cic_status {
+    // SAFETY: the header's contract.
+    call(|| unsafe { args::shared(r, "r") }?.revoke(args::timeout(timeout_ms)))
+}
+
+/// Revokes many registrations in one round, under one timeout.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cic_revoke_all(
+    registrations: *const *mut Registration,
+    n: size_t,
+    timeout_ms: u32,
+) -> cic_status {
+    call(|| {
+        // SAFETY: the header's contract.
+        let all =
+            unsafe { args::handles::<Registration>(registrations.cast(), n, "registrations") };
+        cuda_ipc_cache::revoke_all(all?.iter().copied(), args::timeout(timeout_ms))
+    })
+}
+
+/// Revokes and frees a registration. It waits up to PEER_TIMEOUT for the importers, unless
+/// `cic_revoke` has already timed out.
+#[unsafe(no_mangle)]
+pub extern "C" fn cic_registration_free(r: Option<Box<Registration>>) {
+    free(r);
+}
+
+/// A new key for `len` bytes at `ptr`, for hosts that cannot tell when their allocator frees.
+///
+/// The library keeps one registration for each allocation, and revokes it once the memory is found
+/// freed. The key admits its holder to all of that allocation. The caller's own protocol must keep
+/// peers from using the range after it has been freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cic_key_for(
+    ptr: u64,
+    len: size_t,
+    out: Option<&mut MaybeUninit<*mut RemoteKey>>,
+) -> cic_status {
+    // SAFETY: the header passes the core's condition on.
+    give_handle(out, || starting(|| unsafe { cuda_ipc_cache::key_for(ptr, len) }))
+}
+
+/// Revokes every registration whose memory has been freed, and gives their number. The library does
+/// this once a second for memory that peers map; call it to have them let go at once.
+#[unsafe(no_mangle)]
+pub extern "C" fn cic_collect(out: Option<&mut MaybeUninit<size_t>>) -> cic_status {
+    give(out, || starting(cuda_ipc_cache::collect))
+}
