@@ -1,0 +1,154 @@
+//! The driver and the exporter, as far as the store can wrong them. The invariants are here.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use crate::store::{Cause, Granted, Liveness};
+use crate::sync::switch;
+use crate::{Error, Result};
+
+/// A range of the exporter's. Its id is also the pointer at which it is mapped.
+#[derive(Clone, Copy)]
+pub struct Allocation {
+    pub id: u64,
+    pub base: u64,
+    pub len: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Key {
+    pub serial: u64,
+    pub allocation: Allocation,
+}
+
+/// Its lock is not the scheduler's, so it is never held across a switch.
+#[derive(Clone, Default)]
+pub struct Driver(Arc<Mutex<Books>>);
+
+#[derive(Default)]
+pub struct Books {
+    /// From the start of the open to the end of the close.
+    pub open: BTreeMap<u64, Allocation>,
+    usable: BTreeSet<u64>,
+    leased: Vec<u64>,
+    pub grants: BTreeMap<u64, Key>,
+    grants_made: u64,
+    pub revoked: BTreeSet<u64>,
+    pub opens: usize,
+    pub opens_to_fail: usize,
+    /// Not panics, because most are found in a `drop`.
+    pub wrongs: Vec<&'static str>,
+}
+
+impl Books {
+    fn forbid(&mut self, happened: bool, wrong: &'static str) {
+        self.wrongs.extend(happened.then_some(wrong));
+    }
+
+    pub fn begin_lease(&mut self, ptr: u64, key: Key) {
+        self.forbid(ptr != key.allocation.id, "a lease on other memory");
+        self.forbid(!self.usable.contains(&ptr), "a lease on memory that is not open");
+        let granted = self.grants.values().any(|held| held.serial == key.serial);
+        self.forbid(!granted, "a lease with no grant");
+        self.leased.push(ptr);
+    }
+
+    pub fn end_lease(&mut self, ptr: u64) {
+        let at = self.leased.iter().position(|leased| *leased == ptr).unwrap();
+        self.leased.swap_remove(at);
+    }
+}
+
+impl Driver {
+    pub fn books(&self) -> MutexGuard<'_, Books> {
+        self.0.lock().unwrap()
+    }
+
+    pub fn grant(&self, key: Key) -> Result<Grant> {
+        switch();
+        let mut books = self.books();
+        if books.revoked.contains(&key.serial) {
+            return Err(Error::Revoked);
+        }
+        books.grants_made += 1;
+        let id = books.grants_made;
+        books.grants.insert(id, key);
+        Ok(Grant { driver: self.clone(), id, key })
+    }
+
+    /// Returns the grants to end.
+    pub fn revoke(&self, key: Key) -> Vec<u64> {
+        switch();
+        let mut books = self.books();
+        books.revoked.insert(key.serial);
+        books.grants.iter().filter(|(_, held)| held.serial == key.serial).map(|g| *g.0).collect()
+    }
+
+    pub fn open(&self, new: Allocation) -> Result<Memory> {
+        let mut books = self.books();
+        let overlaps =
+            |old: &Allocation| old.base < new.base + new.len && new.base < old.base + old.len;
+        let overlapped = books.open.values().any(overlaps);
+        books.forbid(overlapped, "two opens of one address range at once");
+        if books.opens_to_fail > 0 {
+            books.opens_to_fail -= 1;
+            return Err(Error::Driver);
+        }
+        books.opens += 1;
+        books.open.insert(new.id, new);
+        drop(books);
+        switch();
+        self.books().usable.insert(new.id);
+        Ok(Memory { driver: self.clone(), ptr: new.id })
+    }
+}
+
+pub struct Memory {
+    driver: Driver,
+    pub ptr: u64,
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let mut books = self.driver.books();
+        let leased = books.leased.contains(&self.ptr);
+        books.forbid(leased, "a close under a lease");
+        books.usable.remove(&self.ptr);
+        drop(books);
+        switch();
+        self.driver.books().open.remove(&self.ptr);
+    }
+}
+
+pub struct Grant {
+    driver: Driver,
+    id: u64,
+    key: Key,
+}
+
+impl Granted for Grant {
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    fn ended(&self) -> Option<Cause> {
+        switch();
+        self.driver.books().revoked.contains(&self.key.serial).then_some(Cause::Revoked)
+    }
+
+    fn liveness(&self) -> Liveness {
+        Box::new(|| false)
+    }
+}
+
+impl Drop for Grant {
+    /// With no grant left on an allocation, its exporter is free to free it.
+    fn drop(&mut self) {
+        switch();
+        let (mut books, allocation) = (self.driver.books(), self.key.allocation.id);
+        books.grants.remove(&self.id);
+        let was_last = books.grants.values().all(|held| held.allocation.id != allocation);
+        let is_open = books.open.contains_key(&allocation);
+        books.forbid(was_last && is_open, "the last grant dropped before the close");
+    }
+}

@@ -1,0 +1,52 @@
+//! Compiles the library's own `cache::store` against shuttle, and runs it under many schedules.
+//!
+//! Shuttle interleaves steps but never reorders memory, so this checks the protocol, and not that
+//! each atomic has a strong enough ordering.
+
+#![cfg(test)]
+
+mod driver;
+mod importer;
+mod stories;
+mod sync;
+
+#[allow(dead_code, unused_imports, reason = "the library uses more of it than the stories do")]
+#[path = "../../../src/cache/store/mod.rs"]
+mod store;
+
+// What the store names of the library's root, cut down to the parts that it uses.
+
+type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug, PartialEq)]
+enum Error {
+    Driver,
+    PeerGone { peer: PeerId },
+    Revoked,
+    ShutDown,
+    StaleOverlap,
+    Timeout {},
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct PeerId(u8);
+
+impl PeerId {
+    const NONE: Self = Self(0);
+}
+
+type KeyId = u64;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Kind {
+    Legacy,
+}
+
+impl Kind {
+    const ALL: [Self; 1] = [Self::Legacy];
+}
+
+struct Limits {
+    max_regions: usize,
+    max_bytes: u64,
+}

@@ -1,0 +1,115 @@
+//! Stands in for the library's `sync`: every step is a place where the scheduler may switch threads.
+
+use std::cell::Cell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{self, Ordering};
+use std::time::Duration;
+
+pub use shuttle::sync::Condvar;
+
+use crate::{Error, PeerId, Result};
+
+/// A third thread shares a lane.
+pub const LANES: usize = 2;
+/// A second entry overflows a lane.
+pub const LANE_WIDTH: usize = 1;
+
+/// Lets any thread run next.
+pub fn switch() {
+    shuttle::thread::sleep(Duration::ZERO);
+}
+
+// Shuttle's own atomics are many times larger, and the store never frees its entries.
+macro_rules! atomic {
+    ($name:ident $(<$t:ident>)?: $value:ty, $($step:ident($($arg:ident: $kind:ty),*) -> $out:ty),*) => {
+        pub struct $name $(<$t>)? (atomic::$name $(<$t>)?);
+
+        #[allow(dead_code, reason = "no one type is used for every step")]
+        impl $(<$t>)? $name $(<$t>)? {
+            pub const fn new(value: $value) -> Self {
+                Self(atomic::$name::new(value))
+            }
+
+            $(pub fn $step(&self, $($arg: $kind,)* order: Ordering) -> $out {
+                switch();
+                self.0.$step($($arg,)* order)
+            })*
+        }
+    };
+    ($($name:ident($int:ty))*) => {$(
+        atomic!($name: $int,
+            load() -> $int,
+            store(value: $int) -> (),
+            fetch_add(value: $int) -> $int,
+            fetch_sub(value: $int) -> $int,
+            fetch_or(value: $int) -> $int,
+            fetch_and(value: $int) -> $int,
+            compare_exchange(old: $int, new: $int, success: Ordering) -> std::result::Result<$int, $int>
+        );
+    )*};
+}
+
+atomic!(AtomicU32(u32) AtomicU64(u64) AtomicUsize(usize));
+atomic!(AtomicPtr<T>: *mut T, load() -> *mut T, store(value: *mut T) -> ());
+
+pub struct Mutex<T>(shuttle::sync::Mutex<T>);
+
+/// Empty only during a wait.
+pub struct MutexGuard<'a, T>(Option<shuttle::sync::MutexGuard<'a, T>>, &'a Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub fn new(value: T) -> Self {
+        Self(shuttle::sync::Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        MutexGuard(Some(self.0.lock().unwrap()), self)
+    }
+}
+
+impl<T> Deref for MutexGuard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().unwrap()
+    }
+}
+
+impl<T> DerefMut for MutexGuard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.0.as_mut().unwrap()
+    }
+}
+
+/// The number of times that a waiter may look again.
+pub struct Deadline(Option<Cell<u8>>);
+
+impl Deadline {
+    pub const NEVER: Self = Self(None);
+
+    pub fn after(_: Duration) -> Self {
+        Self(Some(Cell::new(3)))
+    }
+}
+
+pub struct Wait(Deadline);
+
+impl Wait {
+    pub fn new(_: &&str, _: PeerId, deadline: Deadline) -> Self {
+        Self(deadline)
+    }
+
+    /// With no deadline only a notice ends the wait, so a lost notice shows as a deadlock.
+    pub fn on<T>(&self, condvar: &Condvar, guard: &mut MutexGuard<T>) -> Result<()> {
+        match &self.0.0 {
+            None => guard.0 = Some(condvar.wait(guard.0.take().unwrap()).unwrap()),
+            Some(looks) => {
+                looks.set(looks.get().checked_sub(1).ok_or(Error::Timeout {})?);
+                guard.0 = None;
+                shuttle::thread::yield_now();
+                *guard = guard.1.lock();
+            }
+        }
+        Ok(())
+    }
+}
