@@ -1,5 +1,33 @@
 //! Exit in every order, and hangs.
 
+mod abrupt;
+mod bounded;
+mod contexts;
+mod dead_driver;
+mod in_flight;
+mod late;
+mod nvidia;
+mod orders;
+mod owner;
+mod random;
+mod ranks;
+mod stage;
+mod watchdog;
+mod wedge;
+
 pub fn tests() -> Vec<testkit::Test> {
-    Vec::new()
+    let topics = [
+        owner::tests(),
+        orders::tests(),
+        dead_driver::tests(),
+        contexts::tests(),
+        in_flight::tests(),
+        bounded::tests(),
+        abrupt::tests(),
+        watchdog::tests(),
+        ranks::tests(),
+        random::tests(),
+        nvidia::tests(),
+    ];
+    topics.into_iter().flatten().collect()
 }
