@@ -30,7 +30,7 @@ mod table;
 mod types;
 
 use std::ptr;
-use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering, compiler_fence};
 
 pub use code::DriverCode;
 pub use device::*;
@@ -71,24 +71,26 @@ fn table() -> &'static Table {
 
 #[inline(always)]
 fn checked(name: What, call: impl FnOnce() -> i32) -> Result<()> {
-    if life::is(life::FORKED | life::DRIVER_GONE | life::EXITING) {
-        check_allowed(name)?;
-    }
+    life::check_not_forked()?;
     let slot = slot::this_thread().call;
+    // The call shows before it is allowed, so that exit either waits for it or has barred it.
     slot.begin(name);
+    compiler_fence(Ordering::SeqCst);
+    if life::is(life::DRIVER_GONE | life::EXITING) && is_barred(name) {
+        slot.end();
+        return Err(life::why_stopped());
+    }
     let code = call();
     slot.end();
     if code == 0 { Ok(()) } else { Err(failure(name, DriverCode(code))) }
 }
 
 #[cold]
-fn check_allowed(name: &str) -> Result<()> {
-    // A thread that exit has overtaken still gets its context stack back.
-    let barred = life::is_bystander() && name != "cuCtxPopCurrent_v2";
-    if barred || life::is(life::FORKED | life::DRIVER_GONE) {
-        return Err(life::why_stopped());
-    }
-    Ok(())
+fn is_barred(name: &str) -> bool {
+    // A thread that exit has overtaken still gets its context stack back, and still waits for a copy
+    // that it has queued: its lease ends when it returns.
+    let finishes = matches!(name, "cuCtxPopCurrent_v2" | "cuStreamSynchronize");
+    life::is(life::DRIVER_GONE) || (life::is_bystander() && !finishes)
 }
 
 #[inline(never)]
