@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::Result;
 use crate::ctx::{self, Context, OwnedStream};
 use crate::driver::{self, HandleBytes, OsHandle, PoolProperties, RawPool};
+use crate::{Result, life};
 
 /// One create or import of a pool. The driver gives each import of one pool the same handle and
 /// counts them, so the pool goes with its last pointer.
@@ -60,7 +60,12 @@ impl Drop for PoolPointer {
     fn drop(&mut self) {
         driver::release("a pool pointer", || {
             // The pointer outlives a device reset, but freeing it takes a context.
-            let revived = self.context.was_reset().then(|| Context::retain(self.context.ordinal));
+            // Making one takes about a second, which exit does not spend on memory that it frees.
+            let was_reset = self.context.was_reset();
+            if was_reset && life::is(life::EXITING) {
+                return Ok(());
+            }
+            let revived = was_reset.then(|| Context::retain(self.context.ordinal));
             let revived = revived.transpose()?;
             let _entered = revived.as_ref().unwrap_or(&self.context).enter()?;
             // SAFETY: this value owns the pointer, and leases keep it alive while it is in use.
