@@ -100,7 +100,7 @@ impl Workers {
         }
     }
 
-    fn serve(&self) {
+    fn serve(&'static self) {
         let mut state = self.state.lock();
         loop {
             let due = state.timed.first_key_value().map(|((due, _), _)| *due);
@@ -109,7 +109,14 @@ impl Workers {
                 _ => state.ready.pop_front(),
             };
             if let Some(job) = job {
-                MutexGuard::unlocked(&mut state, || contain(job));
+                // The job may never return, so another thread takes over the timers.
+                if state.timed.is_empty() {
+                    drop(state)
+                } else {
+                    self.wake(state)
+                }
+                contain(job);
+                state = self.state.lock();
                 continue;
             }
             state.idle += 1;
@@ -119,5 +126,24 @@ impl Workers {
             }
             state.idle -= 1;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::channel;
+
+    use super::*;
+
+    #[test]
+    fn a_job_that_blocks_holds_up_no_timer() {
+        static WORKERS: Workers = Workers::new("test", 2);
+        let ((fire, fired), (_never, blocked)) = (channel(), channel::<()>());
+        WORKERS.run_after(Duration::from_millis(300), move || fire.send(()).unwrap());
+        while WORKERS.state.lock().idle == 0 {
+            thread::yield_now();
+        }
+        WORKERS.run(move || _ = blocked.recv());
+        fired.recv_timeout(Duration::from_secs(30)).unwrap();
     }
 }
