@@ -3,13 +3,14 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Once;
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::life::{self, Process};
 use crate::os::{self, fd, worker};
-use crate::watchdog::monitor;
-use crate::watchdog::wait::Deadline;
+use crate::watchdog::wait::{Deadline, Wait};
+use crate::watchdog::{alarm, monitor};
 use crate::{Config, Error, PeerId, Result};
 use crate::{cache, ctx, driver, export, flight, peer, status, transfer};
 
@@ -41,8 +42,7 @@ pub(crate) fn enter() -> Result<()> {
 #[cold]
 fn start(settings: impl FnOnce() -> Result<Config>) -> Result<bool> {
     life::check()?;
-    watch_forks();
-    let _one_starter = STARTING.lock();
+    let _one_starter = lock_starting()?;
     life::check()?;
     if life::is(life::STARTED) {
         return Ok(false);
@@ -69,6 +69,19 @@ fn start(settings: impl FnOnce() -> Result<Config>) -> Result<bool> {
     }
     life::set(life::STARTED);
     Ok(true)
+}
+
+/// Its holder may be stuck in `cuInit`, so the wait is one that the watchdog can end.
+fn lock_starting() -> Result<MutexGuard<'static, ()>> {
+    watch_forks();
+    let mut wait = None;
+    loop {
+        if let Some(guard) = STARTING.try_lock_for(Duration::from_millis(50)) {
+            return Ok(guard);
+        }
+        let new = || Wait::new(&"waiting for initialisation", PeerId::NONE, Deadline::NEVER);
+        wait.get_or_insert_with(new).nap(Duration::ZERO)?;
+    }
 }
 
 fn watch_forks() {
@@ -114,6 +127,7 @@ extern "C" fn at_exit(status: c_int, _: *mut c_void) {
     if life::is(life::FORKED) {
         return;
     }
+    alarm::stay_if_condemned();
     life::begin_exit();
     monitor::guard_exit(status, |deadline| worker::contain(|| _ = tear_down(deadline)));
 }
@@ -126,8 +140,7 @@ extern "C" fn at_exit(status: c_int, _: *mut c_void) {
 /// [`Registration::revoke`](crate::Registration::revoke) still tells when memory may be freed.
 pub fn shutdown() -> Result<()> {
     life::check_not_forked()?;
-    watch_forks();
-    let starting = STARTING.lock();
+    let starting = lock_starting()?;
     let was_started = life::is(life::STARTED);
     if !was_started {
         life::set(life::SHUT_DOWN);

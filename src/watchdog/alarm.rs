@@ -1,8 +1,9 @@
 //! What the two tiers do. The logger and the handler are the host's and may be wedged as well, so
-//! they run on threads that nothing waits for.
+//! they run on threads of their own, which nothing waits for without limit.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -16,9 +17,16 @@ type Handler = Arc<dyn Fn(&Hang) + Send + Sync>;
 
 /// How long the logger and the handler may delay `HANG_ACTION=exit`.
 const GRACE: Duration = Duration::from_millis(400);
+/// How long the logger may delay the handler, which may well end the process.
+const LOG_FIRST: Duration = Duration::from_millis(100);
 const KILLED: i32 = 137;
 
-static REPORTERS: Workers = Workers::new("cic-report", 4);
+static LOGGER: Workers = Workers::new("cic-report", 1);
+static HANDLERS: Workers = Workers::new("cic-handler", 4);
+/// `HANG_ACTION=exit` is about to end the process.
+static CONDEMNED: AtomicBool = AtomicBool::new(false);
+/// A peer reports its hang on each of its two links.
+static HUNG_PEERS: Mutex<BTreeSet<PeerId>> = Mutex::new(BTreeSet::new());
 static HANDLER: Mutex<Option<Handler>> = Mutex::new(None);
 /// Sends a report to every connected peer, or `None` once the hang is over.
 static TELL_PEERS: OnceLock<fn(Option<&str>)> = OnceLock::new();
@@ -61,12 +69,13 @@ pub fn check(escalations: u64) -> Result<()> {
 }
 
 pub fn warn(stuck: Vec<Stuck>) {
-    REPORTERS.run(move || log::warn!("possible hang: {}", List(&stuck)));
+    LOGGER.run(move || log::warn!("possible hang: {}", List(&stuck)));
 }
 
 pub fn escalate(stuck: Vec<Stuck>) {
     let hang = Hang::Local(stuck);
     let report = hang.to_string();
+    condemn();
     tell_peers(Some(&report));
     let mut state = STATE.lock();
     *state = State { report, escalations: state.escalations + 1, stuck: true };
@@ -85,15 +94,31 @@ pub fn stand_down() {
 pub fn peer_reported(peer: PeerId, known: &mut Option<String>, report: Option<String>) -> bool {
     let begun = report.clone().filter(|_| known.is_none());
     *known = report;
-    let Some(report) = begun else { return false };
-    events::emit(Event::PeerHung { peer });
-    static PASSED_ON: AtomicBool = AtomicBool::new(false);
-    if life::config().hang_action == HangAction::Exit && !PASSED_ON.swap(true, Ordering::Relaxed) {
-        // Ranks with no link to the stuck one learn of it from those in between.
-        tell_peers(Some(&report));
+    if known.is_none() {
+        HUNG_PEERS.lock().remove(&peer);
     }
-    act(Hang::Peer { peer, report });
+    let Some(report) = begun else { return false };
+    if peer != life::process().id && HUNG_PEERS.lock().insert(peer) {
+        if condemn() {
+            // Ranks with no link to the stuck one learn of it from those in between.
+            tell_peers(Some(&report));
+        }
+        events::emit(Event::PeerHung { peer });
+        act(Hang::Peer { peer, report });
+    }
     true
+}
+
+/// Comes before anything that fails a waiter. Says whether this call has sealed the process's end.
+fn condemn() -> bool {
+    life::config().hang_action == HangAction::Exit && !CONDEMNED.swap(true, Ordering::SeqCst)
+}
+
+/// Keeps a host that answers [`Error::Hung`] by exiting from ending with a status other than 137.
+pub fn stay_if_condemned() {
+    while CONDEMNED.load(Ordering::SeqCst) {
+        std::thread::sleep(GRACE);
+    }
 }
 
 /// The error for a wait on a peer that has reported a hang.
@@ -102,7 +127,7 @@ pub fn hung(peer: PeerId, report: String) -> Error {
 }
 
 fn act(hang: Hang) {
-    let exit = life::config().hang_action == HangAction::Exit;
+    let exit = CONDEMNED.load(Ordering::SeqCst);
     if exit {
         let timer = worker::spawn("cic-exit", || {
             std::thread::sleep(GRACE);
@@ -112,13 +137,20 @@ fn act(hang: Hang) {
             monitor::end_process(KILLED);
         }
     }
-    REPORTERS.run(move || {
+    let line = format!("{hang}{}", if exit { "; exiting with status 137" } else { "" });
+    let (logging, logged) = mpsc::channel::<()>();
+    LOGGER.run(move || {
+        log::error!("{line}");
+        drop(logging);
+    });
+    HANDLERS.run(move || {
+        let _ = logged.recv_timeout(LOG_FIRST);
         let handler = HANDLER.lock().clone();
-        log::error!("{hang}{}", if exit { "; exiting with status 137" } else { "" });
         if let Some(handler) = handler {
             worker::contain(|| handler(&hang));
         }
         if exit {
+            let _ = logged.recv();
             monitor::end_process(KILLED);
         }
     });

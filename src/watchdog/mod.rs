@@ -89,9 +89,12 @@ impl Progress {
         Ok(Self(slot))
     }
 
-    /// Says that the loop is alive. Ends a pause.
+    /// Says that the loop is alive, and on the calling thread. Ends a pause.
     pub fn checkpoint(&self) {
-        self.0.begin(&"progress loop");
+        if !life::is(life::FORKED) {
+            self.0.claim();
+            self.0.begin(&"progress loop");
+        }
     }
 
     /// Stops watching until the next checkpoint: call it before a wait that may rightly be long.

@@ -19,18 +19,25 @@ struct Exit {
     status: i32,
     end: Deadline,
     end_of_work: Deadline,
+    /// How long a driver call may take that is still running at the end, or begins after it.
+    allowance: Duration,
 }
 
 static EXIT: OnceLock<Exit> = OnceLock::new();
 static IN_EXIT_HOOK: AtomicBool = AtomicBool::new(false);
 
-/// At exit, a driver call seen at two samples this far apart is taken for stuck.
+const TICKS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(100)];
 const EXIT_TICK: Duration = Duration::from_millis(25);
+/// A tick that comes this late shows that the whole process was stopped, as by Ctrl-Z or a debugger.
+const STOPPED: Duration = Duration::from_secs(1);
+const FLUSH: Duration = Duration::from_millis(250);
 
 /// Only initialisation calls this, under its lock.
 pub fn start() -> Result<()> {
     if THREAD.get().is_none() {
         let _ = THREAD.set(worker::spawn("cic-watchdog", || Monitor::default().run())?);
+        // An operation that began just now found no thread to wake.
+        wake();
     }
     Ok(())
 }
@@ -59,7 +66,8 @@ pub fn guard_exit(status: i32, teardown: impl FnOnce(Deadline)) {
     // The last fifth is for a slow call that began just in time.
     let (end, end_of_work) = (Deadline::after(timeout), Deadline::after(timeout - timeout / 5));
     IN_EXIT_HOOK.store(true, Ordering::SeqCst);
-    let _ = EXIT.set(Exit { status, end, end_of_work });
+    let allowance = (timeout / 5).saturating_sub(2 * EXIT_TICK).max(EXIT_TICK);
+    let _ = EXIT.set(Exit { status, end, end_of_work, allowance });
     wake();
     teardown(end_of_work);
     IN_EXIT_HOOK.store(false, Ordering::SeqCst);
@@ -89,7 +97,7 @@ pub fn end_process(status: i32) -> ! {
     }
     // A flush into a full pipe would block for ever, so a second thread bounds it.
     let _ = worker::spawn("cic-exit", move || {
-        thread::sleep(Duration::from_millis(100));
+        thread::sleep(FLUSH);
         // SAFETY: `_exit` has no preconditions.
         unsafe { libc::_exit(status) }
     });
@@ -116,15 +124,19 @@ struct Monitor {
 
 impl Monitor {
     fn run(mut self) {
+        let mut last = Instant::now();
         loop {
             let now = Instant::now();
+            let gap = now - std::mem::replace(&mut last, now);
+            if gap > STOPPED {
+                self.samples.iter_mut().for_each(|sample| sample.since += gap);
+            }
             let active = self.sample(now);
             let config = life::config();
-            let mut tick = (config.hang_soft.min(config.hang_hard) / 8)
-                .clamp(Duration::from_millis(5), Duration::from_millis(250));
-            if let Some(Exit { status, end, .. }) = EXIT.get() {
+            let mut tick = (config.hang_soft.min(config.hang_hard) / 8).clamp(TICKS[0], TICKS[1]);
+            if let Some(Exit { status, end, allowance, .. }) = EXIT.get() {
                 tick = EXIT_TICK;
-                if end.remaining() <= EXIT_TICK && self.exit_is_stuck(now) {
+                if end.remaining() <= EXIT_TICK && self.exit_is_stuck(now, *allowance) {
                     end_process(*status);
                 }
             } else {
@@ -158,12 +170,12 @@ impl Monitor {
         active
     }
 
-    fn exit_is_stuck(&self, now: Instant) -> bool {
+    fn exit_is_stuck(&self, now: Instant, allowance: Duration) -> bool {
         IN_EXIT_HOOK.load(Ordering::SeqCst)
             || self.slots.iter().zip(&self.samples).any(|(slot, sample)| {
                 slot.class == Class::DriverCall
                     && sample.turn & 1 == 1
-                    && now - sample.since >= EXIT_TICK
+                    && now - sample.since >= allowance
             })
     }
 
