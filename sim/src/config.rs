@@ -107,6 +107,9 @@ settings! {
     gpus: usize = 4,
     /// Bytes of memory on each GPU.
     memory: u64 = 512 << 30,
+    /// The most bytes of device addresses that a process reserves, and of storage that it maps.
+    /// Give every process of a machine the same. Valgrind allows a few GiB.
+    address_space: u64 = 16 << 40,
     /// Pairs of GPUs that cannot reach each other; as text, `0-1+0-2`.
     non_peers: Vec<(usize, usize)> = Vec::new(),
     /// Fabric support.

@@ -61,8 +61,8 @@ impl Driver {
         Ok(Self {
             undisturbed: AtomicBool::new(!link.config.one_lock),
             controls,
-            table: Table::new().map_err(report)?,
-            store: Store::join(link.shared.clone()).map_err(report)?,
+            table: Table::new(link.config.address_space).map_err(report)?,
+            store: Store::join(link.shared.clone(), link.config.address_space).map_err(report)?,
             captures: Captures::default(),
             link,
             config: &link.config,

@@ -10,7 +10,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::layout::{GROUP_RECORDS, NAMES, Record, Reference, SLOTS, STORAGE_BYTES, State, kind};
+use super::layout::{
+    GROUP_RECORDS, NAMES, Record, Reference, SEGMENTS, SLOTS, STORAGE_BYTES, State, kind,
+};
 use crate::sys::{self, Map, Sparse};
 use crate::{Config, Error, MAX_GPUS};
 
@@ -61,8 +63,8 @@ impl Shared {
         Ok(Self { dir, state, probe })
     }
 
-    pub fn map_storage(&self) -> io::Result<Map> {
-        Map::shared(&self.reopen("storage")?, STORAGE_BYTES as usize)
+    pub fn map_storage(&self, segments: usize) -> io::Result<Map> {
+        Map::shared(&self.reopen("storage")?, segments * (STORAGE_BYTES as usize / SEGMENTS))
     }
 
     pub fn reopen(&self, name: &str) -> io::Result<File> {

@@ -23,6 +23,8 @@ pub struct Store {
     pub process: u64,
     slot: usize,
     storage: Map,
+    /// How many segments `storage` covers.
+    segments: usize,
     locks: File,
     books: Mutex<Books>,
 }
@@ -44,8 +46,9 @@ pub struct Hold {
 }
 
 impl Store {
-    pub fn join(shared: Arc<Shared>) -> io::Result<Self> {
-        let (locks, storage) = (shared.reopen("locks")?, shared.map_storage()?);
+    pub fn join(shared: Arc<Shared>, address_space: u64) -> io::Result<Self> {
+        let segments = SEGMENTS.min((address_space / PAGE / SEGMENT_PAGES).max(1) as usize);
+        let (locks, storage) = (shared.reopen("locks")?, shared.map_storage(segments)?);
         let slot = (0..SLOTS)
             .find(|&slot| sys::lock_byte(&locks, CLAIM_BYTES + slot as u64, true))
             .ok_or_else(|| {
@@ -55,7 +58,8 @@ impl Store {
         let previous = shared.state.slots[slot].process.load(SeqCst);
         let process = previous.max(slot as u64) + SLOTS as u64;
         shared.state.slots[slot].process.store(process, SeqCst);
-        let store = Self { shared, process, slot, storage, locks, books: Mutex::default() };
+        let store =
+            Self { shared, process, slot, storage, segments, locks, books: Mutex::default() };
         if previous != 0 {
             store.inherit();
         }
@@ -170,7 +174,7 @@ impl Store {
 
     fn take_pages(&self, books: &mut Books, pages: u64) -> Outcome<u64> {
         let (claims, run) = (&self.shared.state.segments, pages.div_ceil(SEGMENT_PAGES) as usize);
-        let mut starts = 0..(SEGMENTS + 1).saturating_sub(run);
+        let mut starts = 0..(self.segments + 1).saturating_sub(run);
         loop {
             if let Some(page) = books.free_pages.take(pages) {
                 return Ok(page);

@@ -56,6 +56,10 @@ impl Space {
     pub fn reserve(&mut self, driver: &Driver, size: u64, alignment: u64) -> Outcome<u64> {
         let (pages, slack) = (size.div_ceil(PAGE), alignment.max(PAGE) / PAGE - 1);
         let first = self.pages.take(pages + slack).ok_or(OUT_OF_MEMORY)?;
+        if first + pages + slack > driver.table.pages {
+            self.pages.give(first, pages + slack);
+            return Err(OUT_OF_MEMORY);
+        }
         let address = (driver.table.base + first * PAGE).next_multiple_of(alignment.max(PAGE));
         let skipped = (address - driver.table.base) / PAGE - first;
         self.pages.give(first, skipped);

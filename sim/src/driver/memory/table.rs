@@ -167,15 +167,19 @@ unsafe impl Atomics for Entries {}
 pub struct Table {
     /// The first device address.
     pub base: u64,
+    /// How many pages of device addresses there are.
+    pub pages: u64,
     entries: Sparse<Entries>,
     _addresses: Map,
 }
 
 impl Table {
-    pub fn new() -> io::Result<Self> {
-        let addresses = Map::inaccessible(PREFERRED_BASE, ((PAGES + 1) * PAGE) as usize)?;
+    pub fn new(address_space: u64) -> io::Result<Self> {
+        let pages = PAGES.min(address_space / PAGE);
+        let addresses = Map::inaccessible(PREFERRED_BASE, ((pages + 1) * PAGE) as usize)?;
         Ok(Self {
             base: addresses.address().next_multiple_of(PAGE),
+            pages,
             entries: Sparse::private()?,
             _addresses: addresses,
         })
@@ -183,7 +187,8 @@ impl Table {
 
     #[inline]
     fn page(&self, address: u64) -> Option<&AtomicU32> {
-        self.entries.pages.get((address.wrapping_sub(self.base) / PAGE) as usize)
+        let page = address.wrapping_sub(self.base) / PAGE;
+        self.entries.pages.get(page as usize).filter(|_| page < self.pages)
     }
 
     #[inline]
