@@ -51,9 +51,10 @@ pub unsafe extern "C" fn cic_buffer_read(
     buf: *mut c_void,
     len: size_t,
 ) -> cic_status {
-    // SAFETY: the header's contract.
     call(|| {
-        need(buffer, "buffer")?.read(offset, unsafe { args::array_mut(buf.cast(), len, "buf") }?)
+        // SAFETY: the header's contract.
+        let buf = unsafe { args::array_mut(buf.cast(), len, "buf") }?;
+        need(buffer, "buffer")?.read(offset, buf)
     })
 }
 

@@ -40,11 +40,8 @@ impl From<Mapping> for cic_mapping {
     fn from(mapping: Mapping) -> Self {
         let (ptr, len) = (mapping.ptr(), mapping.len());
         // SAFETY: a mapping is four words, with no padding.
-        Self {
-            ptr,
-            len,
-            lease: unsafe { mem::transmute::<Option<Mapping>, [usize; 4]>(Some(mapping)) },
-        }
+        let lease = unsafe { mem::transmute::<Option<Mapping>, [usize; 4]>(Some(mapping)) };
+        Self { ptr, len, lease }
     }
 }
 

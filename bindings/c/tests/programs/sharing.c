@@ -1,0 +1,288 @@
+// Registrations, keys and leases between two processes.
+#include "story.h"
+
+enum { KINDS = CIC_KIND_POOL_FABRIC + 1 };
+
+static void export_every_kind(void) {
+  cic_buffer *buffers[KINDS];
+  cic_registration *registrations[KINDS];
+  cic_peer_id id;
+  OK(cic_own_id(&id));
+  tell(&id, sizeof id);
+  for (int kind = 0; kind < KINDS; kind++) {
+    buffers[kind] = patterned_buffer(kind);
+    registrations[kind] = cic_buffer_registration(buffers[kind]);
+    uint64_t ptr = cic_buffer_ptr(buffers[kind]);
+    tell_key(key_of(buffers[kind]));
+    tell(&ptr, sizeof ptr);
+  }
+  meet();
+  OK(cic_revoke_all(registrations, KINDS, CIC_FOREVER));
+  meet();
+  for (int kind = 0; kind < KINDS; kind++) {
+    char reply[3];
+    OK(cic_buffer_read(buffers[kind], 1002, reply, sizeof reply));
+    CHECK(memcmp(reply, "hi", 3) == 0);
+    cic_buffer_free(buffers[kind]);
+  }
+}
+
+void every_kind_is_shared_and_taken_back(void) {
+  start_peer(export_every_kind);
+  start_cuda();
+  cic_peer_id exporter;
+  cic_key *keys[KINDS];
+  hear(&exporter, sizeof exporter);
+  for (int kind = 0; kind < KINDS; kind++) {
+    uint64_t remote;
+    cic_key *slice;
+    cic_key_info info;
+    cic_mapping mapping;
+    keys[kind] = hear_key();
+    hear(&remote, sizeof remote);
+    OK(cic_key_slice(keys[kind], 1000, 500, &slice));
+    OK(cic_key_describe(slice, &info));
+    CHECK(SAME(info.id.exporter, exporter) && info.kind == kind && info.watched);
+    CHECK(info.remote_address == remote + 1000 && info.len == 500);
+    OK(cic_map(slice, 0, &mapping));
+    cic_key_free(slice);
+    CHECK(mapping.len == 500 && holds_pattern(mapping.ptr, 1000, 500));
+    uint8_t byte;
+    OK(cic_mapping_read(&mapping, 7, &byte, 1));
+    CHECK(byte == pattern(1007));
+    OK(cic_mapping_write(&mapping, 2, "hi", 3));
+    cic_unmap(&mapping);
+  }
+  cic_peer_counts rows[KINDS];
+  size_t len;
+  GIVES(OUT_OF_RANGE, cic_peer_stats(rows, KINDS - 1, &len));
+  OK(cic_peer_stats(rows, len, &len));
+  CHECK(len == KINDS && rows[3].kind == 3 && SAME(rows[3].exporter, exporter));
+  CHECK(rows[3].counts.regions == 1 && rows[3].counts.bytes >= MIB && rows[3].counts.open_ns > 0);
+  meet();
+  meet();
+  CHECK(stats().regions == 0 && stats().revocations == KINDS);
+  for (int kind = 0; kind < KINDS; kind++) {
+    cic_mapping mapping;
+    GIVES(REVOKED, cic_map(keys[kind], 0, &mapping));
+    cic_key_free(keys[kind]);
+  }
+  join_peer();
+}
+
+static void revoke_under_a_lease(void) {
+  static int released;
+  int events;
+  uint64_t ptr;
+  cic_registration *r;
+  cic_key_info info;
+  start_cuda();
+  OK(cic_events_fd(&events));
+  CU(cuMemAlloc_v2(&ptr, MIB));
+  OK(cic_register(ptr + 512, 64, &r));
+  OK(cic_registration_keep_alive(r, count_release, &released));
+  OK(cic_key_describe(cic_registration_key(r), &info));
+  tell_key(cic_registration_key(r));
+  meet();
+  GIVES(TIMEOUT, cic_revoke(r, 1)), SAYS("still in use by pid");
+  CHECK(!is_readable(events, 0));
+  meet();
+  CHECK(is_readable(events, PATIENCE_MS));
+  cic_event done = await_event(CIC_EVENT_REVOKE_DONE);
+  CHECK(SAME(done.key, info.id));
+  OK(cic_revoke(r, 0));
+  CHECK(count_of(&released) == 0);
+  cic_registration_free(r);
+  CHECK(count_of(&released) == 1);
+  CU(cuMemFree_v2(ptr));
+}
+
+void a_lease_outlasts_revocation_and_the_work_on_its_stream(void) {
+  start_peer(revoke_under_a_lease);
+  void *stream = start_cuda(), *graph;
+  cic_event event;
+  cic_key_id id;
+  cic_mapping mapping;
+  GIVES(TIMEOUT, cic_events_next(0, &event));
+  cic_key *key = hear_key();
+  OK(cic_map(key, 0, &mapping));
+  OK(cic_mapping_check(&mapping));
+  OK(cic_mapping_key_id(&mapping, &id));
+  meet();
+  event = await_event(CIC_EVENT_REVOKED);
+  CHECK(SAME(event.key, id) && SAME(event.peer, id.exporter));
+  GIVES(REVOKED, cic_mapping_check(&mapping));
+
+  CU(cuStreamBeginCapture_v2(stream, 0));
+  GIVES(INVALID_ARGUMENT, cic_unmap_after(&mapping, stream)), SAYS("capturing");
+  CU(cuStreamEndCapture(stream, &graph));
+  CHECK(mapping.len == 64);
+
+  close_gate(stream);
+  CU(cuMemcpyDtoDAsync_v2(mapping.ptr, mapping.ptr + 32, 32, stream));
+  OK(cic_unmap_after(&mapping, stream));
+  CHECK(mapping.ptr == 0 && stats().leased_regions == 1);
+  meet();
+  open_gate();
+  join_peer();
+  cic_key_free(key);
+}
+
+static void export_two_then_exit(void) {
+  static cic_buffer *buffers[2];
+  for (int i = 0; i < 2; i++) tell_key(key_of(buffers[i] = patterned_buffer(CIC_KIND_ANY)));
+  meet();
+}
+
+void the_cache_is_filled_ahead_and_emptied_on_demand(void) {
+  start_peer(export_two_then_exit);
+  int events;
+  OK(cic_events_fd(&events));
+  cic_key *first = hear_key(), *second = hear_key();
+  cic_key_info info;
+  cic_mapping mapping;
+  cic_released released;
+  OK(cic_key_describe(first, &info));
+  GIVES(BUSY, cic_try_map(first, 1, &mapping)), SAYS("try again");
+  cic_event event = await_event(CIC_EVENT_MAP_DONE);
+  CHECK(SAME(event.key, info.id) && event.device == 1);
+  OK(cic_try_map(first, 1, &mapping));
+  cic_unmap(&mapping);
+  OK(cic_forget_device(1));
+  CHECK(stats().regions == 0);
+
+  char bytes[CIC_KEY_CAP];
+  size_t len;
+  OK(cic_prefetch((const cic_key *[]){first, second}, 2, 0));
+  cic_counts before = stats();
+  OK(cic_key_pack(second, bytes, sizeof bytes, &len));
+  OK(cic_map_packed(bytes, len, 0, &mapping));
+  CHECK(before.regions == 2 && stats().hits == before.hits + 1 && stats().misses == before.misses);
+  OK(cic_trim(&released));
+  CHECK(released.closed == 1 && released.leased_regions == 1 && released.leased_bytes >= MIB);
+  cic_unmap(&mapping);
+  OK(cic_trim(NULL));
+  CHECK(stats().regions == 0 && stats().evictions == 2);
+  OK(cic_prefetch((const cic_key *[]){first, second}, 2, 0));
+  OK(cic_release_peer(&info.id.exporter, &released));
+  CHECK(released.closed == 2);
+
+  OK(cic_map(first, 0, &mapping));
+  meet();
+  event = await_event(CIC_EVENT_PEER_GONE);
+  CHECK(SAME(event.peer, info.id.exporter));
+  EVENTUALLY(cic_mapping_check(&mapping) == CIC_ERROR_PEER_GONE);
+  cic_unmap(&mapping);
+  cic_key_free(first);
+  cic_key_free(second);
+  join_peer();
+}
+
+void freed_memory_is_collected(void) {
+  uint64_t ptr;
+  size_t revoked;
+  cic_key *key;
+  cic_mapping mapping;
+  start_cuda();
+  CU(cuMemAlloc_v2(&ptr, MIB));
+  OK(cic_key_for(ptr + 256, 16, &key));
+  OK(cic_collect(&revoked));
+  CHECK(revoked == 0);
+  CU(cuMemFree_v2(ptr));
+  OK(cic_collect(&revoked));
+  CHECK(revoked == 1);
+  GIVES(REVOKED, cic_map(key, 0, &mapping));
+  cic_key_free(key);
+}
+
+void a_buffer_outlasts_the_work_on_its_stream(void) {
+  void *stream = start_cuda();
+  cic_buffer *buffer = patterned_buffer(CIC_KIND_ANY);
+  close_gate(stream);
+  cic_buffer_free_after(buffer, stream);
+  CHECK(cuSimRead(NULL, "memory_in_use") > 0);
+  open_gate();
+  EVENTUALLY(cuSimRead(NULL, "memory_in_use") == 0);
+}
+
+typedef struct {
+  uint8_t legacy[64], pointer[64];
+  cic_handle pool;
+  cic_chunk chunk;
+} handles;
+
+static cic_chunk chunk_of(cic_buffer *buffer, int type) {
+  cic_chunk chunk = {.len = 2 * MIB, .handle.handle_type = type};
+  void *out = type == CIC_HANDLE_FD ? (void *)&chunk.handle.fd : chunk.handle.fabric;
+  uint64_t allocation;
+  CU(cuMemRetainAllocationHandle(&allocation, cic_buffer_ptr(buffer)));
+  CU(cuMemExportToShareableHandle(out, allocation, type, 0));
+  CU(cuMemRelease(allocation));
+  return chunk;
+}
+
+static void export_handles(void) {
+  enum { MEMPOOL_HANDLE = 17 };
+  start_cuda();
+  cic_buffer *legacy = patterned_buffer(CIC_KIND_LEGACY);
+  cic_buffer *vmm = patterned_buffer(CIC_KIND_VMM_FABRIC);
+  cic_buffer *pooled = patterned_buffer(CIC_KIND_POOL_FABRIC);
+  handles sent = {.pool.handle_type = CIC_HANDLE_FABRIC};
+  void *pool;
+  sent.chunk = chunk_of(vmm, CIC_HANDLE_FABRIC);
+  CU(cuIpcGetMemHandle(sent.legacy, cic_buffer_ptr(legacy)));
+  CU(cuPointerGetAttribute(&pool, MEMPOOL_HANDLE, cic_buffer_ptr(pooled)));
+  CU(cuMemPoolExportToShareableHandle(sent.pool.fabric, pool, CIC_HANDLE_FABRIC, 0));
+  CU(cuMemPoolExportPointer(sent.pointer, cic_buffer_ptr(pooled)));
+  tell(&sent, sizeof sent);
+
+  cic_key *portable;
+  OK(cic_registration_portable_key(cic_buffer_registration(vmm), &portable));
+  tell_key(portable);
+  cic_key_free(portable);
+  meet();
+  GIVES(UNVERIFIED, cic_revoke(cic_buffer_registration(vmm), 0));
+  cic_buffer_free(legacy);
+  cic_buffer_free(vmm);
+  cic_buffer_free(pooled);
+}
+
+static void read_and_free(cic_key *key) {
+  cic_key_info info;
+  cic_mapping mapping;
+  OK(cic_key_describe(key, &info));
+  OK(cic_map(key, 0, &mapping));
+  CHECK(!info.watched && holds_pattern(mapping.ptr, 0, MIB));
+  cic_unmap(&mapping);
+  cic_key_free(key);
+}
+
+void keys_are_made_from_driver_handles(void) {
+  start_peer(export_handles);
+  start_cuda();
+  handles got;
+  cic_key *key;
+  cic_key_info info;
+  hear(&got, sizeof got);
+  OK(cic_key_from_vmm(&got.chunk, 1, NULL, &key)), read_and_free(key);
+  OK(cic_key_from_pool(&got.pool, got.pointer, MIB, NULL, &key)), read_and_free(key);
+  CHECK(stats().regions == 0);
+
+  cic_origin origin = {.peer = {{1, 2, 3}}, .buffer_id = 9, .address = 1ull << 40};
+  OK(cic_key_from_legacy(got.legacy, MIB, &origin, &key));
+  OK(cic_key_describe(key, &info));
+  CHECK(SAME(info.id.exporter, origin.peer) && info.remote_address == origin.address);
+  read_and_free(key);
+  CHECK(stats().regions == 1);
+  read_and_free(hear_key());
+
+  cic_buffer *own = patterned_buffer(CIC_KIND_VMM_FD);
+  cic_chunk chunk = chunk_of(own, CIC_HANDLE_FD);
+  OK(cic_key_from_vmm(&chunk, 1, NULL, &key));
+  CHECK(close(chunk.handle.fd) == 0);
+  read_and_free(key);
+  cic_buffer_free(own);
+  OK(cic_trim(NULL));
+  meet();
+  join_peer();
+}
