@@ -9,6 +9,7 @@
 
 mod child;
 mod harness;
+mod heap;
 mod memory;
 mod process;
 mod raw;
@@ -20,6 +21,7 @@ mod world;
 pub use child::{Held, hold, serve_if_child};
 pub use cuda_ipc_cache_sim as sim;
 pub use harness::{PATIENCE, Test, eventually, run, skip};
+pub use heap::allocations;
 pub use memory::{HostStream, Memory};
 pub use process::{Ending, Mishap, Pending, Process, Spawn};
 pub use raw::{InContext, must_repeat, repeat_when_out_of_memory, symbol};
