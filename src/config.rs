@@ -168,7 +168,7 @@ impl Config {
         match name {
             "DRIVER" if text.is_empty() => return Err("expected a library's name or path".into()),
             "DRIVER" => self.driver = DriverSource::library(text),
-            "LOG" => self.log = text.into(),
+            "LOG" => self.log = log_filter(text)?,
             "MAX_REGIONS" => self.limits.max_regions = amount(text, "16384 or 16k")? as usize,
             "MAX_BYTES" => self.limits.max_bytes = amount(text, "2GiB or 500 MB")?,
             "UNWATCHED_IDLE" => self.limits.unwatched_idle = duration(text)?,
@@ -223,6 +223,20 @@ fn positive(text: &str) -> Result<Duration, String> {
         Duration::ZERO => Err("it must be above zero; for no limit, use inf".into()),
         time => Ok(time),
     }
+}
+
+/// To a logger, any word that is no level is a module's name, and so would silence the library.
+fn log_filter(text: &str) -> Result<String, String> {
+    let text = text.to_ascii_lowercase().replace("warning", "warn").replace('-', "_");
+    let is_valid = |item: &str| {
+        let level = item.split_once('=').map_or(item, |(_module, level)| level);
+        level.parse::<log::LevelFilter>().is_ok()
+            || level == item && item.starts_with(env!("CARGO_CRATE_NAME"))
+    };
+    if !text.split(',').map(str::trim).all(is_valid) {
+        return Err("expected off, error, warn, info, debug or trace, or module=level".into());
+    }
+    Ok(text)
 }
 
 fn switch(text: &str) -> Result<bool, String> {
