@@ -27,6 +27,11 @@ pub fn is_initialized() -> bool {
     life::is_running()
 }
 
+/// Whether the exit hook has begun. By then the host may have destroyed what its callbacks use.
+pub fn is_exiting() -> bool {
+    life::is(life::EXITING)
+}
+
 /// The id by which peers know this process.
 pub fn own_id() -> Result<PeerId> {
     enter().map(|()| life::process().id)

@@ -64,7 +64,7 @@ mod vmm;
 pub mod watchdog;
 
 pub use cache::{Counts, Mapping, PeerCounts, RegionCache, Released, Stats};
-pub use cleanup::{forget_device, init, is_initialized, own_id, shutdown};
+pub use cleanup::{forget_device, init, is_exiting, is_initialized, own_id, shutdown};
 pub use config::{Config, DriverSource, HangAction, Limits};
 pub use ctx::{AsStream, DeviceInfo, DriverInfo, Stream, current_device, device_of, driver_info};
 pub use driver::DriverCode;
