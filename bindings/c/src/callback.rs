@@ -38,7 +38,8 @@ impl Drop for Guard {
     }
 }
 
-/// Exit has reached the statics that were there when a hook was set, and which it may use.
+/// Exit has reached the statics that were there when a hook was set, and which it may use. That can be
+/// before the core's exit hook, or after it.
 static EXITING: AtomicBool = AtomicBool::new(false);
 
 /// A process-wide callback that can be replaced while it runs.
@@ -78,7 +79,7 @@ impl<F: Copy> Hook<F> {
 
     /// Says whether there was a callback to run.
     pub fn run(&self, call: impl FnOnce(F, *mut c_void)) -> bool {
-        if EXITING.load(SeqCst) {
+        if EXITING.load(SeqCst) || cuda_ipc_cache::is_exiting() {
             return false;
         }
         let current = self.0.lock().unwrap_or_else(PoisonError::into_inner).clone();

@@ -58,6 +58,7 @@ stories! {
     settings_apply_once_and_shutdown_is_final,
     the_driver_and_its_failures_are_described,
     a_forked_child_is_refused_and_harms_nothing,
+    removing_a_callback_tells_whether_it_still_runs,
     a_stuck_loop_reaches_the_handlers_of_both_processes,
 }
 
@@ -115,7 +116,8 @@ fn implicit_initialisation_logs_to_standard_error_by_the_log_setting() {
         assert!(status.success(), "{err}");
         (err.matches("is no setting").count(), err.matches("tearing down").count())
     };
-    assert_eq!([log("off"), log(""), log("debug")], [(0, 0), (1, 0), (1, 1)]);
+    assert_eq!([log("off"), log(""), log("WARNING")], [(0, 0), (1, 0), (1, 0)]);
+    assert_eq!([log("debug"), log("error, cuda-ipc-cache::cleanup=debug")], [(1, 1), (0, 1)]);
 }
 
 #[test]
@@ -134,7 +136,10 @@ fn a_log_callback_takes_the_place_of_standard_error_until_it_is_removed() {
 
 #[test]
 fn exit_does_not_call_a_log_callback_whose_object_is_gone() {
-    let run = story("log_to_an_object_that_exit_destroys").env("CUDA_IPC_CACHE_LOG", "debug");
-    let outcome = run.finish();
-    assert!(outcome.status.success() && outcome.err.contains("tearing down"), "{outcome:?}");
+    for name in
+        ["log_to_an_object_made_on_first_use", "log_from_a_destructor_that_outlives_the_logger"]
+    {
+        let outcome = story(name).env("CUDA_IPC_CACHE_LOG", "debug").finish();
+        assert!(outcome.status.success() && outcome.err.contains("tearing down"), "{outcome:?}");
+    }
 }

@@ -149,16 +149,16 @@ void null_arguments_get_a_status(void) {
 }
 
 // Room of exactly the size, from malloc, so that valgrind sees any byte past it.
-#define PACKS_EXACTLY(pack, thing)                      \
-  do {                                                  \
-    size_t len = 0, again = 0;                          \
-    GIVES(OUT_OF_RANGE, pack(thing, NULL, 0, &len));    \
-    CHECK(len > 0 && len <= CIC_KEY_CAP);               \
-    char *room = calloc(len, 1);                        \
+#define PACKS_EXACTLY(pack, thing)                           \
+  do {                                                       \
+    size_t len = 0, again = 0;                               \
+    GIVES(OUT_OF_RANGE, pack(thing, NULL, 0, &len));         \
+    CHECK(len > 0 && len <= CIC_KEY_CAP);                    \
+    char *room = calloc(len, 1);                             \
     GIVES(OUT_OF_RANGE, pack(thing, room, len - 1, &again)); \
-    CHECK(again == len && room[0] == 0);                \
-    OK(pack(thing, room, len, &again));                 \
-    free(room);                                         \
+    CHECK(again == len && room[0] == 0);                     \
+    OK(pack(thing, room, len, &again));                      \
+    free(room);                                              \
   } while (0)
 
 void short_and_wrong_arguments_get_a_status(void) {

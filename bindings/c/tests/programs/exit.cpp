@@ -99,13 +99,27 @@ extern "C" void release_in_destructors() {
   cic_key_free(key);
 }
 
-extern "C" void log_to_an_object_that_exit_destroys() {
+static void use_logger(int, const char *, void *) {
   static std::atomic<bool> destroyed;
-  OK(cic_init(nullptr));
   static struct Logger {
     ~Logger() { destroyed = true; }
   } logger;
-  OK(cic_set_log_callback([](int, const char *, void *) { CHECK(!destroyed); }, &logger));
+  CHECK(!destroyed);
+}
+
+extern "C" void log_to_an_object_made_on_first_use() {
+  OK(cic_set_log_callback(use_logger, nullptr));
+  OK(cic_init(nullptr));
+  use_logger(CIC_LOG_INFO, "started", nullptr);
+}
+
+extern "C" void log_from_a_destructor_that_outlives_the_logger() {
+  OK(cic_init(nullptr));
+  static struct Application {
+    ~Application() { OK(cic_shutdown()); }
+  } application;
+  use_logger(CIC_LOG_INFO, "started", nullptr);
+  OK(cic_set_log_callback(use_logger, nullptr));
 }
 
 // Starts threads that copy for as long as they can, and says so once all of them have.

@@ -1,4 +1,6 @@
 // Settings, logs and the watchdog.
+#include <pthread.h>
+
 #include "story.h"
 
 static void init_with(const char *name, const char *value) {
@@ -18,6 +20,7 @@ void settings_apply_once_and_shutdown_is_final(void) {
   OK(cic_config_new(&config));
   GIVES(INVALID_SETTING, cic_config_set(config, "colour\n", "%s")), SAYS("MAX_REGIONS");
   CHECK(!strchr(cic_last_error(), '\n'));
+  GIVES(INVALID_SETTING, cic_config_set(config, "log", "verbose")), SAYS("debug or trace");
   GIVES(INVALID_ARGUMENT, cic_config_set(config, "log", NULL));
   GIVES(INVALID_ARGUMENT, cic_config_set(config, "log", "\xff")), SAYS("UTF-8");
   OK(cic_config_set(config, "driver", "/no/such/libcuda.so"));
@@ -102,6 +105,30 @@ void start_with_a_log_setting_and_take_the_callback_back(void) {
   init_with("log", "Debug");
   OK(cic_set_log_callback(NULL, NULL));
   OK(cic_shutdown());
+}
+
+static int inside_callback, may_return;
+
+static void block_in_log(int level, const char *message, void *data) {
+  (void)level, (void)message, (void)data;
+  count_release(&inside_callback);
+  EVENTUALLY(count_of(&may_return));
+}
+
+static void *shut_down(void *nothing) {
+  OK(cic_shutdown());
+  return nothing;
+}
+
+void removing_a_callback_tells_whether_it_still_runs(void) {
+  pthread_t thread;
+  init_with("log", "cuda_ipc_cache::cleanup");
+  OK(cic_set_log_callback(block_in_log, NULL));
+  CHECK(pthread_create(&thread, NULL, shut_down, NULL) == 0);
+  EVENTUALLY(count_of(&inside_callback));
+  GIVES(TIMEOUT, cic_set_log_callback(NULL, NULL)), SAYS("old callback");
+  count_release(&may_return);
+  CHECK(pthread_join(thread, NULL) == 0);
 }
 
 typedef struct {
