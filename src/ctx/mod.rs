@@ -178,7 +178,10 @@ impl Relaxed {
 
     #[inline]
     pub fn new() -> Result<Self> {
-        Ok(Self { before: driver::exchange_capture_mode(Self::MODE)?, thread_bound: PhantomData })
+        // Many calls can report an earlier failure in place of doing their work. If this one gave
+        // up then, the release that waits for it would never be made.
+        let relax = || driver::exchange_capture_mode(Self::MODE);
+        Ok(Self { before: relax().or_else(|_| relax())?, thread_bound: PhantomData })
     }
 }
 
