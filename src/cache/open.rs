@@ -163,6 +163,10 @@ impl Source<'_> {
         match claim? {
             Claim::Open(import) => Ok((import, None)),
             Claim::Mine(mut import) => {
+                // A mover's VMM memory. The library's own registrations may overlap and both live.
+                if footprint.is_none() && birth == 0 && !bare {
+                    STORE.displace(&import, base, len);
+                }
                 import.fill(self.open(pool.as_ref())?);
                 Ok((import, Some(start.elapsed())))
             }

@@ -47,6 +47,8 @@ impl RemoteKey {
         }
         let (wire, fds) = handle.to_wire();
         let id = match origin {
+            // A range of chunks can grow, and its first chunk keeps its id.
+            Some(origin) if matches!(handle, Handle::Vmm(_)) => [origin.buffer_id, len as u64],
             Some(origin) => [origin.buffer_id, 0],
             None if fds.is_empty() => handle::fingerprint(&handle::encode(&wire)),
             // Nothing tells which memory an fd stands for.

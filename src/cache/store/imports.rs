@@ -47,6 +47,8 @@ struct Import<M> {
     footprint: Option<Footprint>,
     /// Its memory has been freed; it takes no new entry.
     stale: bool,
+    /// Its base, if it has been in [`Imports::displaceable`].
+    displaceable_at: Option<u64>,
 }
 
 pub struct Imports<M> {
@@ -56,12 +58,14 @@ pub struct Imports<M> {
     by_handle: HashMap<(u64, [u64; 2]), ImportId>,
     /// Those whose exporter has died, by its pid.
     orphans: HashMap<u32, HashSet<ImportId>>,
+    /// Those of [`Store::displace`], by exporter and base. The ranges do not overlap.
+    displaceable: BTreeMap<(PeerId, u64), (u64, ImportId)>,
 }
 
 impl<M> Default for Imports<M> {
     fn default() -> Self {
-        let (all, by_handle, orphans) = Default::default();
-        Self { all, by_range: BTreeMap::new(), by_handle, orphans }
+        let (all, by_handle, orphans, displaceable) = Default::default();
+        Self { all, by_range: BTreeMap::new(), by_handle, orphans, displaceable }
     }
 }
 
@@ -91,14 +95,20 @@ impl<M> Imports<M> {
                 self.by_range.insert((id.exporter, id.scope, base), (base + len, id));
             }
         }
-        let entries = HashSet::new();
-        self.all.insert(id, Import { memory: None, pins: 1, entries, footprint, stale: false });
+        let (entries, displaceable_at) = Default::default();
+        let import =
+            Import { memory: None, pins: 1, entries, footprint, stale: false, displaceable_at };
+        self.all.insert(id, import);
     }
 
     fn remove(&mut self, id: &ImportId) {
-        let Some(footprint) = self.all.remove(id).and_then(|import| import.footprint) else {
-            return;
-        };
+        let Some(import) = self.all.remove(id) else { return };
+        if let Some(at) = import.displaceable_at.map(|base| (id.exporter, base))
+            && self.displaceable.get(&at).is_some_and(|(_, there)| there == id)
+        {
+            self.displaceable.remove(&at);
+        }
+        let Some(footprint) = import.footprint else { return };
         self.by_handle.remove(&(id.scope, footprint.handle));
         if footprint.len > 0 {
             self.by_range.remove(&(id.exporter, id.scope, footprint.base));
@@ -176,6 +186,24 @@ impl<M, G: Granted> Store<M, G> {
         let memory = Some(import.memory.clone()?);
         import.pins += 1;
         Some(Pin { store: self, id, memory })
+    }
+
+    /// For an import that the driver lets live beside its predecessors, and whose exporter cannot
+    /// revoke them: those that it overlaps close now, or with their last lease.
+    pub fn displace(&self, new: &Pin<M, G>, base: u64, len: u64) {
+        let (mut state, exporter) = (self.state.lock(), new.id.exporter);
+        while let Some((&at, &(end, old))) =
+            state.imports.displaceable.range((exporter, 0)..(exporter, base + len)).next_back()
+            && end > base
+        {
+            state.imports.displaceable.remove(&at);
+            for number in Vec::from_iter(state.imports.all[&old].entries.iter().copied()) {
+                state.retire(number, Cause::Released, &mut Retirement::default());
+            }
+        }
+        state.imports.displaceable.insert((exporter, base), (base + len, new.id));
+        state.imports.all.entry(new.id).and_modify(|import| import.displaceable_at = Some(base));
+        self.finish(state, Closer::Caller);
     }
 
     /// Pins an import, or makes the caller its opener once all that is in its way is really closed.
