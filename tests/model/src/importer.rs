@@ -65,7 +65,7 @@ impl Importer {
             let closer = thread::spawn(move || store.close_doomed(|| true));
             closers.lock().unwrap().push(closer);
         });
-        let chores = Chores { close_doomed, expire: Box::new(drop) };
+        let chores = Chores { close_doomed, expire: Box::new(drop), drain: |_, _| true };
         let store = *made.get_or_init(|| Box::leak(Box::new(Store::new(lanes, chores))));
         let shelf = store.add_shelf(1, Limits { max_regions, max_bytes: u64::MAX });
         Self { driver: Driver::default(), store, shelf, lanes, threads }
