@@ -38,7 +38,10 @@ static double quantile(double *values, size_t count, double share) {
     return values[(size_t)(share * count)];
 }
 
+static const char *wanted = "";
+
 static void row(const char *name, sampler *sample, work what, size_t samples, double target) {
+    if (!strstr(name, wanted)) return;
     double times[SIDES][SAMPLES], medians[SIDES];
     for (size_t i = 0; i < samples * SIDES; i++) {
         /* Neither side always goes first. */
@@ -150,6 +153,7 @@ static double write_blocks(int s, work what, size_t times) {
 static double writes(int s, work what) { return write_blocks(s, what, 1 + 8192 / what.blocks); }
 
 static void write_row(const char *name, work what, double target) {
+    if (!strstr(name, wanted)) return;
     simulate("reset");
     refill_local();
     for (int s = 0; s < SIDES; s++) {
@@ -179,6 +183,7 @@ static void print_driver_costs(void) {
     enum { CALLS = 4096 };
     void *stream, *event, *context;
     uint64_t id;
+    simulate("reset,no_bytes");
     REQUIRE(!cuStreamCreate(&stream, 1) && !cuEventCreate(&event, 2));
     printf("\nThe driver's own time a call, in ns:");
 #define COST(name, ...)                                                       \
@@ -200,7 +205,8 @@ static void print_driver_costs(void) {
     puts("");
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+    if (argc > 1) wanted = argv[1];
     fixture_start();
     char name[256];
     int version, simulated = simulate("reset");
