@@ -43,7 +43,7 @@ impl RemoteKey {
     pub const LEN: usize = wire::FIXED_LEN;
 
     /// Parses what [`RemoteKey::to_bytes`] wrote. Any other bytes give an error.
-    #[inline]
+    #[inline(always)]
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let (header, body) = Header::parse(bytes)?;
         let mut key = Self {
@@ -59,7 +59,8 @@ impl RemoteKey {
         match header.class()? {
             Class::Watched if body.is_empty() => {}
             Class::Watched => return Err(Error::InvalidKey { reason: "it is too long" }),
-            Class::Unwatched => key.read_handles(body)?,
+            // A copy, so that a watched key can stay in registers.
+            Class::Unwatched => key.unwatched = Some(key.clone().read_handles(body)?),
             Class::Mailbox => return Err(Error::InvalidKey { reason: "it is a mailbox address" }),
         }
         Ok(key)

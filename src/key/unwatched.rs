@@ -77,9 +77,9 @@ impl RemoteKey {
         }
     }
 
-    /// Completes a key whose header has been parsed.
+    /// The rest of a key whose header has been parsed.
     #[inline(never)]
-    pub(super) fn read_handles(&mut self, body: &[u8]) -> Result<()> {
+    pub(super) fn read_handles(self, body: &[u8]) -> Result<Arc<Unwatched>> {
         let invalid = |reason| Error::InvalidKey { reason };
         let (layout, wire): (Layout, WireHandle) =
             borsh::from_slice(body).map_err(|_| invalid("its handles are malformed"))?;
@@ -92,8 +92,7 @@ impl RemoteKey {
         {
             return Err(invalid("its header and its handles disagree"));
         }
-        self.unwatched = Some(Arc::new(Unwatched { layout, handle, body: body.to_vec() }));
-        Ok(())
+        Ok(Arc::new(Unwatched { layout, handle, body: body.to_vec() }))
     }
 }
 
