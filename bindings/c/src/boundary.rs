@@ -36,7 +36,15 @@ pub fn give_handle<T>(
     out: Option<&mut MaybeUninit<*mut T>>,
     make: impl FnOnce() -> Result<T>,
 ) -> cic_status {
-    give(out, || make().map(|value| Box::into_raw(Box::new(value))))
+    give(
+        out,
+        #[inline(always)]
+        || {
+            // Allocated first, so that the value can be made in place.
+            let room = Box::new_uninit();
+            Ok(Box::into_raw(Box::write(room, make()?)))
+        },
+    )
 }
 
 #[inline(always)]
