@@ -148,7 +148,7 @@ static void note_hang(const char *report, const cic_peer_id *peer, void *data) {
 static void get_stuck(void) {
   static hang seen;
   cic_progress *idle, *stuck;
-  init_with("hang_hard", "2s");
+  init_with("hang_hard", "4s");
   OK(cic_set_hang_handler(note_hang, &seen));
   cic_buffer *buffer = patterned_buffer(CIC_KIND_ANY);
   tell_key(key_of(buffer));

@@ -25,6 +25,7 @@ static void export_every_kind(void) {
     CHECK(memcmp(reply, "hi", 3) == 0);
     cic_buffer_free(buffers[kind]);
   }
+  meet();
 }
 
 void every_kind_is_shared_and_taken_back(void) {
@@ -67,6 +68,7 @@ void every_kind_is_shared_and_taken_back(void) {
     GIVES(REVOKED, cic_map(keys[kind], 0, &mapping));
     cic_key_free(keys[kind]);
   }
+  meet();
   join_peer();
 }
 
