@@ -4,20 +4,22 @@ use std::time::Instant;
 
 use cuda_ipc_cache::Kind;
 use testkit::timing::{Figure, nanos, row, table};
-use testkit::{InContext, Key, MIB, Memory, PATIENCE, World, cache, cu, hold};
+use testkit::{Key, MIB, PATIENCE, World, cache, hold};
 
 use crate::bare::End;
+use crate::driver;
 
 const ROUNDS: usize = 25;
 const BATCH: usize = 24;
 
 pub fn round_trips() {
     table(&[
-        "one at a time, with the driver's calls",
+        "one at a time",
         "first map",
         "revoke",
+        "driver's part",
         "bare trip",
-        "in bare trips",
+        "rest, in trips",
     ]);
     for kind in World::new().kinds() {
         let world = World::new();
@@ -65,34 +67,11 @@ pub fn round_trips() {
             }));
         }
         let [map, revoke, trip] = [maps, revokes, trips].map(Figure::of);
-        let ratios = format!("{:.2}, {:.2}", map.median / trip.median, revoke.median / trip.median);
-        row(kind.name(), &[&map, &revoke, &trip, &ratios]);
-        if kind == Kind::Legacy {
-            let handles = exporter.run((), |()| {
-                let _context = InContext::of(0);
-                let export = |_| {
-                    let mut handle = [0u8; 64];
-                    cu!(cuIpcGetMemHandle(&mut handle, Memory::new(Kind::Legacy, 0, 2 * MIB).ptr));
-                    handle
-                };
-                Vec::from_iter((0..100).map(export))
-            });
-            let (open, close) = importer.run(handles, drivers_own);
-            row("  of which the driver's open and close", &[&open, &close]);
-        }
+        let (open, close) = driver::open_and_close(&world, (&exporter, &importer), kind);
+        let own = format!("{:.1}, {:.1} us", open / 1e3, close / 1e3);
+        let [first, second] = [map.median - open, revoke.median - close].map(|t| t / trip.median);
+        row(kind.name(), &[&map, &revoke, &own, &trip, &format!("{first:.2}, {second:.2}")]);
     }
-}
-
-fn drivers_own(handles: Vec<[u8; 64]>) -> (Figure, Figure) {
-    #[repr(C)]
-    struct ByValue([u8; 64]);
-    let _context = InContext::of(0);
-    let mut ptrs = vec![0u64; handles.len()];
-    let open = |(ptr, handle): (&mut u64, _)| {
-        nanos(|| cu!(cuIpcOpenMemHandle_v2(ptr, ByValue(handle), 1u32)))
-    };
-    let opens = Figure::of(ptrs.iter_mut().zip(handles).map(open));
-    (opens, Figure::of(ptrs.iter().map(|ptr| nanos(|| cu!(cuIpcCloseMemHandle(*ptr))))))
 }
 
 /// From the signal, so the kernel's own work of ending the exporter counts too.

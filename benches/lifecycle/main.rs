@@ -1,6 +1,7 @@
 //! Times all that is not a hit or a transfer: registering, first maps and giving memory back.
 
 mod bare;
+mod driver;
 mod latency;
 mod scale;
 mod small;

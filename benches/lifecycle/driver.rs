@@ -1,0 +1,129 @@
+//! The time of the driver's own calls in a first map and in a close, with no library around them.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use cuda_ipc_cache::Kind;
+use rustix::net::{self, RecvAncillaryMessage, SendAncillaryMessage};
+use testkit::timing::{Figure, nanos};
+use testkit::{InContext, MIB, Memory, Process, World, cu, hold};
+
+const COUNT: usize = 50;
+const LEN: usize = 2 * MIB;
+const READ_WRITE_ON_DEVICE_0: [u32; 3] = [1, 0, 3];
+
+#[repr(C)]
+struct ByValue([u8; 64]);
+
+/// The medians of opening, on both sides together, and of closing, in nanoseconds.
+pub fn open_and_close(
+    world: &World,
+    (exporter, importer): (&Process, &Process),
+    kind: Kind,
+) -> (f64, f64) {
+    let path = world.dir().join("handles").to_string_lossy().into_owned();
+    let listener = exporter.run(path.clone(), |path| hold(UnixListener::bind(path).unwrap()));
+    let exporting = exporter.start((listener, kind), |(listener, kind)| {
+        let socket = listener.take().accept().unwrap().0;
+        Figure::of((0..COUNT).map(|_| export(kind, &socket)))
+    });
+    let (open, close) = importer.run((path, kind), |(path, kind)| {
+        let socket = UnixStream::connect(path).unwrap();
+        let (opens, closes): (Vec<_>, Vec<_>) = (0..COUNT).map(|_| import(kind, &socket)).unzip();
+        (Figure::of(opens), Figure::of(closes))
+    });
+    (exporting.wait().median + open.median, close.median)
+}
+
+fn handle_type(kind: Kind) -> u32 {
+    if let Kind::VmmFd | Kind::PoolFd = kind { 1 } else { 8 }
+}
+
+/// Times only what a grant does. Legacy and pool-pointer handles are made at registration.
+fn export(kind: Kind, socket: &UnixStream) -> f64 {
+    let _context = InContext::of(0);
+    let (ptr, mut handles) = (Memory::new(kind, 0, LEN).ptr, [[0u8; 64]; 2]);
+    let [pointer, shareable] = handles.each_mut().map(|bytes| bytes.as_mut_ptr());
+    let time = match kind {
+        Kind::Legacy => {
+            cu!(cuIpcGetMemHandle(pointer, ptr));
+            0.0
+        }
+        Kind::VmmFd | Kind::VmmFabric => nanos(|| {
+            let mut chunk = 0u64;
+            cu!(cuMemRetainAllocationHandle(&mut chunk, ptr));
+            cu!(cuMemExportToShareableHandle(shareable, chunk, handle_type(kind), 0u64));
+            cu!(cuMemRelease(chunk));
+        }),
+        Kind::PoolFd | Kind::PoolFabric => {
+            cu!(cuMemPoolExportPointer(pointer, ptr));
+            let pool = Memory::pool(kind, 0);
+            nanos(|| {
+                cu!(cuMemPoolExportToShareableHandle(shareable, pool, handle_type(kind), 0u64))
+            })
+        }
+    };
+    let number = i32::from_ne_bytes(*handles[1].first_chunk().unwrap());
+    // SAFETY: the driver has just made this fd.
+    let fd = (handle_type(kind) == 1).then(|| unsafe { OwnedFd::from_raw_fd(number) });
+    let fds = Vec::from_iter(fd.iter().map(AsFd::as_fd));
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = net::SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&fds));
+    let bytes = [IoSlice::new(handles.as_flattened())];
+    net::sendmsg(socket, &bytes, &mut control, net::SendFlags::empty()).unwrap();
+    // The two sides take turns, so that neither slows the other.
+    rustix::io::read(socket, &mut [0]).unwrap();
+    time
+}
+
+fn import(kind: Kind, socket: &UnixStream) -> (f64, f64) {
+    let _context = InContext::of(0);
+    let (mut handles, mut space) = ([[0u8; 64]; 2], [MaybeUninit::uninit(); 64]);
+    let mut control = net::RecvAncillaryBuffer::new(&mut space);
+    let bytes = &mut [IoSliceMut::new(handles.as_flattened_mut())];
+    net::recvmsg(socket, bytes, &mut control, net::RecvFlags::WAITALL).unwrap();
+    let fd = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+        _ => None,
+    });
+    let shareable = fd.as_ref().map_or(handles[1].as_ptr() as usize, |fd| fd.as_raw_fd() as usize);
+    let (mut ptr, mut handle) = (0u64, 0usize);
+    let open = nanos(|| match kind {
+        Kind::Legacy => cu!(cuIpcOpenMemHandle_v2(&mut ptr, ByValue(handles[0]), 1u32)),
+        Kind::VmmFd | Kind::VmmFabric => {
+            cu!(cuMemAddressReserve(&mut ptr, LEN, 0usize, 0u64, 0u64));
+            cu!(cuMemImportFromShareableHandle(&mut handle, shareable, handle_type(kind)));
+            cu!(cuMemMap(ptr, LEN, 0usize, handle, 0u64));
+            cu!(cuMemRelease(handle));
+            cu!(cuMemSetAccess(ptr, LEN, &READ_WRITE_ON_DEVICE_0, 1usize));
+        }
+        Kind::PoolFd | Kind::PoolFabric => {
+            cu!(cuMemPoolImportFromShareableHandle(
+                &mut handle,
+                shareable,
+                handle_type(kind),
+                0u64
+            ));
+            cu!(cuMemPoolImportPointer(&mut ptr, handle, &handles[0]));
+            cu!(cuMemPoolSetAccess(handle, &READ_WRITE_ON_DEVICE_0, 1usize));
+        }
+    });
+    // The fd is the driver's file, so the last close of it is the driver's work too.
+    let open = open + nanos(|| drop(fd));
+    let close = nanos(|| match kind {
+        Kind::Legacy => cu!(cuIpcCloseMemHandle(ptr)),
+        Kind::VmmFd | Kind::VmmFabric => {
+            cu!(cuMemUnmap(ptr, LEN));
+            cu!(cuMemAddressFree(ptr, LEN));
+        }
+        Kind::PoolFd | Kind::PoolFabric => {
+            cu!(cuMemFree_v2(ptr));
+            cu!(cuMemPoolDestroy(handle));
+        }
+    });
+    rustix::io::write(socket, &[0]).unwrap();
+    (open, close)
+}
