@@ -58,7 +58,7 @@ pub enum Error {
     #[error("cuda-ipc-cache is already initialised; give settings before any other call")]
     AlreadyInitialized,
 
-    #[error("{name}={value:?} is not valid: {reason}")]
+    #[error("{}={value:?} is not valid: {reason}", name.escape_debug())]
     InvalidSetting { name: Box<str>, value: Box<str>, reason: Box<str> },
 
     #[error("{0}")]
