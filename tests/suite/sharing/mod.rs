@@ -1,10 +1,42 @@
 //! Mapping a peer's memory.
 
+mod buffers;
+mod devices;
+mod drivers;
+mod faults;
+mod handles;
+mod hit_is_free;
+mod interop;
+mod limits;
+mod ranges;
+mod refusals;
+mod staleness;
+mod steps;
+mod streams;
+mod threads;
+mod unwatched;
+
 use cuda_ipc_cache::Kind;
 use testkit::{MIB, Test, World, tests};
 
 pub fn tests() -> Vec<Test> {
-    tests![memory_is_shared_and_given_back: Kind::ALL]
+    let topics = [
+        tests![memory_is_shared_and_given_back: Kind::ALL],
+        buffers::tests(),
+        devices::tests(),
+        drivers::tests(),
+        faults::tests(),
+        hit_is_free::tests(),
+        interop::tests(),
+        limits::tests(),
+        ranges::tests(),
+        refusals::tests(),
+        staleness::tests(),
+        streams::tests(),
+        threads::tests(),
+        unwatched::tests(),
+    ];
+    topics.into_iter().flatten().collect()
 }
 
 fn memory_is_shared_and_given_back(kind: Kind) {

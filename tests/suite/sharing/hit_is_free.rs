@@ -1,0 +1,76 @@
+//! A hit makes no driver call and no allocation.
+
+use std::hint::black_box;
+
+use cuda_ipc_cache::{Kind, RegionCache, RemoteKey};
+use testkit::{Key, Process, Test, World, allocations, cache, is_real, tests};
+
+/// Enough for the index to grow several times, and for leases to overflow a lane.
+const REGIONS: usize = 200;
+
+pub fn tests() -> Vec<Test> {
+    tests![
+        a_hit_from_a_parsed_key_is_free: Kind::ALL,
+        a_hit_from_bytes_is_free: Kind::ALL,
+        a_hit_from_a_parsed_portable_key_is_free,
+    ]
+}
+
+/// `hit_all` hits each key once and gives its count of allocations. It runs on a new thread, so
+/// a thread's very first hit counts too.
+fn assert_free(importer: &Process, keys: Vec<Key>, hit_all: fn(Vec<Key>) -> u64) {
+    let controls = (!is_real()).then(|| importer.controls());
+    controls.inspect(|controls| controls.record(true));
+    let missing = importer.run(keys.clone(), |keys| {
+        allocations(|| cache().prefetch(keys.iter().map(|key| &key.0), 0).unwrap())
+    });
+    assert_ne!(missing, 0, "the misses show that allocations are counted");
+    if let Some(controls) = controls {
+        assert_ne!(controls.count("*"), 0, "the misses show that calls are counted");
+        controls.clear_calls();
+    }
+
+    assert_eq!(importer.start(keys.clone(), hit_all).wait(), 0, "allocations");
+    controls.inspect(|controls| assert_eq!(controls.calls(), []));
+    assert_eq!(importer.run((), |()| cache().stats().unwrap().total.hits), keys.len() as u64);
+}
+
+fn hit_parsed_keys(keys: Vec<Key>) -> u64 {
+    let mut leases = Vec::with_capacity(keys.len());
+    allocations(|| {
+        for key in &keys {
+            let slice = key.slice(8, 8).unwrap();
+            leases.push(RegionCache::global().unwrap().map(&slice, 0).unwrap());
+        }
+        leases.clear();
+    })
+}
+
+fn a_hit_from_a_parsed_key_is_free(kind: Kind) {
+    let world = World::new();
+    let (exporter, importer) = world.pair();
+    assert_free(&importer, exporter.register_many(kind, REGIONS).0, hit_parsed_keys);
+}
+
+fn a_hit_from_bytes_is_free(kind: Kind) {
+    let world = World::new();
+    let (exporter, importer) = world.pair();
+    assert_free(&importer, exporter.register_many(kind, REGIONS).0, |keys| {
+        let messages: Vec<_> = keys.iter().map(|key| key.to_bytes()).collect();
+        allocations(|| {
+            for bytes in &messages {
+                let key = RemoteKey::from_bytes(bytes).unwrap();
+                black_box(cache().try_map(&key, 0).unwrap().unwrap().ptr());
+            }
+        })
+    });
+}
+
+fn a_hit_from_a_parsed_portable_key_is_free() {
+    let world = World::new();
+    let (exporter, importer) = world.pair();
+    let keys = exporter.run(exporter.register_many(Kind::Legacy, REGIONS).1, |registrations| {
+        registrations.get().iter().map(|made| Key(made.portable_key().unwrap())).collect()
+    });
+    assert_free(&importer, keys, hit_parsed_keys);
+}
