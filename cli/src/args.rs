@@ -13,10 +13,10 @@ use cuda_ipc_cache::Kind;
     version,
     after_help = "\
 Examples:
-  cuda-ipc-cache demo         see it work, with or without a GPU
-  cuda-ipc-cache doctor       find out why sharing fails here
-  cuda-ipc-cache ps           see who maps whose memory
-  cuda-ipc-cache bench --json time it, for a script
+  cuda-ipc-cache demo            see it work, with or without a GPU
+  cuda-ipc-cache doctor          find out why sharing fails here
+  cuda-ipc-cache ps              see who maps whose memory
+  cuda-ipc-cache bench --json    time it, for a script
 
 Settings come from CUDA_IPC_CACHE_* variables; CUDA_IPC_CACHE_LOG=debug shows what the library does.
 

@@ -132,7 +132,7 @@ impl Report for Demo {
             match outcome {
                 Outcome::Checked { first_map_ns, cached_map_ns, .. } => {
                     let (first, cached) = (time(*first_map_ns), time(*cached_map_ns));
-                    page.row(&[&"", kind, &first, &cached, &"right both ways"]);
+                    page.row(&[&"", kind, &first, &cached, &"checked both ways"]);
                 }
                 Outcome::Unavailable { .. } => {
                     page.row(&[&"", kind, &"-", &"-", &"not offered here; `doctor` says why"]);
@@ -142,7 +142,7 @@ impl Report for Demo {
         let KvCache { layers, blocks, bytes, transfer_ns } = self.kv_cache;
         page.heading("Moving a paged KV cache");
         page.line(format_args!(
-            "  {blocks} scattered pages over {layers} layers, {} in one transfer: {}, bytes right",
+            "  {blocks} scattered pages over {layers} layers, {} in one transfer: {}, bytes checked",
             size(bytes as u64),
             time(transfer_ns),
         ));

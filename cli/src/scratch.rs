@@ -1,6 +1,7 @@
 //! What this run has put on disk, removed at its end or on Ctrl-C.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -14,22 +15,26 @@ static PATHS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 pub fn make(create: impl FnOnce() -> Result<PathBuf>) -> Result<PathBuf> {
     // Held throughout, so that a signal cannot come between making the path and listing it.
     let mut paths = PATHS.lock().unwrap_or_else(PoisonError::into_inner);
-    if paths.is_empty() {
-        watch_signals().map_err(Failure::cannot("watch for Ctrl-C"))?;
-    }
+    watch_signals()?;
     create().inspect(|path| paths.push(path.clone()))
 }
 
-fn watch_signals() -> std::io::Result<()> {
-    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+/// From now on a signal removes the paths and ends the run, even in a container's first process,
+/// which by default ignores it.
+pub fn watch_signals() -> Result<()> {
+    static WATCHING: AtomicBool = AtomicBool::new(false);
+    if WATCHING.swap(true, Ordering::Relaxed) {
+        return Ok(());
+    }
+    let mut signals =
+        Signals::new([SIGHUP, SIGINT, SIGTERM]).map_err(Failure::cannot("watch for Ctrl-C"))?;
     let watch = move || {
         if let Some(signal) = signals.forever().next() {
             remove_all();
-            // Raising the signal again would not end a container's first process.
             signal_hook::low_level::exit(128 + signal);
         }
     };
-    std::thread::Builder::new().spawn(watch).map(drop)
+    std::thread::Builder::new().spawn(watch).map(drop).map_err(Failure::cannot("start a thread"))
 }
 
 pub fn remove_all() {

@@ -68,6 +68,7 @@ impl Meeting {
 
     /// Either doctor may start first.
     pub fn wait(&self, timeout: Duration) -> Result<Link> {
+        scratch::watch_signals()?;
         let (start, path) = (Instant::now(), &self.path);
         let other = if self.listener.is_some() { "--connect" } else { "--listen" };
         let limit = humantime::format_duration(timeout);

@@ -141,9 +141,11 @@ impl Report for Findings {
             page.heading(title);
             checks.iter().for_each(|check| check.print(&mut page));
         }
+        let simulated = self.driver.as_ref().is_some_and(|driver| driver.simulated);
+        let place = if simulated { " on the simulator" } else { "" };
         page.heading(match (self.count(Status::Failed), self.count(Status::Warning)) {
-            (0, 0) => "Sharing works.".into(),
-            (0, warnings) => format!("Sharing works, with {}.", count(warnings, "warning")),
+            (0, 0) => format!("Sharing works{place}."),
+            (0, warnings) => format!("Sharing works{place}, with {}.", count(warnings, "warning")),
             (failed, _) => format!("{} failed.", count(failed, "check")),
         });
         page

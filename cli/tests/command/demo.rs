@@ -48,7 +48,7 @@ fn without_a_driver_the_simulator_is_used_and_named() {
     if !doctor.stdout.contains("libcuda.so.1: cannot open") {
         skip("a driver is installed");
     }
-    let ran = cli("demo").run().succeeds_silently().prints("right both ways");
+    let ran = cli("demo").run().succeeds_silently().prints("checked both ways");
     ran.prints("the simulator (not a GPU), because no NVIDIA driver is installed");
 }
 

@@ -33,13 +33,13 @@ fn rows(text: &str) -> Vec<String> {
 }
 
 fn empty_list_needs_no_driver() {
-    let world = World::new();
+    let world = World::on_simulator(&Default::default());
     ps(&world, "").run().succeeds_silently().prints("No process");
     assert_eq!(ps(&world, "--json").run().succeeds_silently().json(), json!({ "processes": [] }));
 }
 
 fn leased_and_idle_bytes_are_listed_by_exporter() {
-    let world = World::new();
+    let world = World::on_simulator(&Default::default());
     let (exporter, importer) = (spawn(&world, "prefill"), spawn(&world, "decode"));
     let leased = exporter.share(Kind::Legacy, 2 * MIB);
     importer.lease(&leased);
@@ -74,7 +74,7 @@ fn leased_and_idle_bytes_are_listed_by_exporter() {
 }
 
 fn revocation_that_waits_is_shown_with_its_holder() {
-    let world = World::new();
+    let world = World::on_simulator(&Default::default());
     let (exporter, importer) = (spawn(&world, "prefill"), spawn(&world, "decode"));
     let shared = exporter.share(Kind::VmmFd, MIB);
     importer.lease(&shared);
@@ -88,7 +88,7 @@ fn revocation_that_waits_is_shown_with_its_holder() {
 }
 
 fn stopped_process_is_listed_and_fails_the_command() {
-    let world = World::new();
+    let world = World::on_simulator(&Default::default());
     let exporter = spawn(&world, "prefill");
     exporter.share(Kind::Legacy, MIB);
     exporter.stop();
@@ -100,7 +100,7 @@ fn stopped_process_is_listed_and_fails_the_command() {
 }
 
 fn process_name_cannot_control_the_terminal() {
-    let world = World::new();
+    let world = World::on_simulator(&Default::default());
     let exporter = spawn(&world, "a\x1b[2J\tb\nc");
     exporter.share(Kind::Legacy, MIB);
     let ran = ps(&world, "--timeout 30s --socket-dir").arg(world.dir()).set("SOCKET_DIR", "").run();
