@@ -178,7 +178,10 @@ impl<'a> Lab<'a> {
     }
 
     pub fn free(&self, exporter: &Process, memory: Memory) -> Outcome {
-        self.run(exporter, memory, |memory| Ok(memory).map(Memory::free))
+        self.run(exporter, memory, |memory| {
+            memory.free();
+            Ok(())
+        })
     }
 }
 
