@@ -199,16 +199,16 @@ impl Transfer {
     /// Fails with [`Error::InFlight`] until the last post is over. If the driver fails midway, some
     /// copies may run; [`Transfer::wait`] then gives the same error once they are over.
     pub fn post(&self, post: Post) -> Result<()> {
-        life::check()?;
+        life::check_not_forked()?;
         let State { plan: Some(plan), progress } = &mut *self.state.lock() else { return Ok(()) };
         // The caller may know from a stream that it is over, just as the poller is finding that out.
         let patience = Some(Duration::from_secs(1));
         if matches!(progress, Progress::Flying(_))
             && matches!(progress.poll_with(patience), Ok(false))
         {
-            return Err(Error::InFlight);
+            return life::check().and(Err(Error::InFlight));
         }
-        let departed = Ticket::new(self.device).and_then(|ticket| {
+        let departed = life::check().and_then(|()| Ticket::new(self.device)).and_then(|ticket| {
             let mut boarding = ticket.board();
             plan.lease((&self.cache, self.device), &mut boarding.hold.leases)?;
             boarding.hold.guard.clone_from(&self.guard);
