@@ -1,5 +1,29 @@
 //! Moving blocks through the cache.
 
+mod checks;
+mod completion;
+mod costs;
+mod failures;
+mod kernel;
+mod leases;
+mod model;
+mod notifications;
+mod ordering;
+mod scene;
+mod shapes;
+
 pub fn tests() -> Vec<testkit::Test> {
-    Vec::new()
+    let topics = [
+        shapes::tests(),
+        checks::tests(),
+        completion::tests(),
+        leases::tests(),
+        ordering::tests(),
+        notifications::tests(),
+        costs::tests(),
+        kernel::tests(),
+        failures::tests(),
+        model::tests(),
+    ];
+    topics.into_iter().flatten().collect()
 }
