@@ -1,0 +1,50 @@
+//! Times transfers from a second process, beside the driver's own calls.
+//!
+//! On the simulator no bytes move, so each figure is host time only. With `CIC_TEST_DRIVER=real` the
+//! bytes are checked, and each figure runs until the GPU is done.
+
+mod bare;
+mod lists;
+mod small;
+
+use std::time::{Duration, Instant};
+
+use cuda_ipc_cache::Kind;
+use testkit::timing::{self, Figure, nanos};
+use testkit::{Process, Shared, World, is_real};
+
+fn main() -> std::process::ExitCode {
+    timing::bench(&[("lists", lists::run), ("small", small::run)])
+}
+
+/// An exporter that shares `len` bytes, and an importer.
+fn pair(world: &World, len: usize) -> (Process, Process, Shared) {
+    let (exporter, importer) = world.pair();
+    // The simulator's memory is sparse, and stays so.
+    let filled = if is_real() { len } else { 8 };
+    let shared = exporter.run((len, filled), |(len, filled)| {
+        let memory = testkit::Memory::new(Kind::Legacy, 0, len);
+        let mut shared = Shared::new(memory, filled);
+        // SAFETY: the memory is never freed.
+        shared.key.0 = unsafe { cuda_ipc_cache::key_for(memory.ptr, len) }.unwrap();
+        shared
+    });
+    if !is_real() {
+        importer.controls().no_bytes(true);
+    }
+    (exporter, importer, shared)
+}
+
+/// The time of one operation, where `work` does `operations` of them. Slow work gets fewer samples.
+fn measure(operations: usize, mut work: impl FnMut()) -> Figure {
+    const BUDGET: Duration = Duration::from_millis(120);
+    const SAMPLES: usize = 31;
+    let repeats = (1024 / operations).max(1);
+    let (start, mut samples) = (Instant::now(), Vec::new());
+    while samples.len() <= SAMPLES && (samples.is_empty() || start.elapsed() < BUDGET) {
+        let time = nanos(|| (0..repeats).for_each(|_| work()));
+        samples.push(time / (repeats * operations) as f64);
+    }
+    let warm_up = usize::from(samples.len() > 1);
+    Figure::of(samples.drain(warm_up..))
+}

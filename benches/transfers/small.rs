@@ -1,0 +1,76 @@
+//! The calls around a transfer, one at a time.
+
+use cuda_ipc_cache::{Kind, Mailbox, Notifier, PeerAddress, Post};
+use testkit::timing::{Figure, nanos, row, table};
+use testkit::{
+    Held, HostStream, InContext, Key, Memory, PATIENCE, Process, World, cache, eventually, hold,
+    is_real, pattern,
+};
+
+use crate::measure;
+
+const LEN: usize = 4096;
+
+pub fn run() {
+    let world = World::new();
+    let (exporter, importer, shared) = crate::pair(&world, LEN);
+    table(&["one call", if is_real() { "time" } else { "host time" }]);
+
+    let [now, after] = importer.run((shared.key.clone(), shared.seed), |(key, seed)| {
+        let (local, stream) = (Memory::new(Kind::Legacy, 0, LEN), HostStream::new(0));
+        let _context = InContext::of(0);
+        // SAFETY: the memory is never freed.
+        let read = |post| unsafe { cache().read(&key, 0, local.ptr, post, PATIENCE) }.unwrap();
+        let times = [Post::now(), Post::after(&stream)].map(|post| measure(1, || read(post)));
+        assert!(!is_real() || local.read(0, LEN) == pattern(seed, LEN), "wrong bytes");
+        times
+    });
+    row("one-shot read of 4096 B", &[&now]);
+    row("the same, after a stream", &[&after]);
+    row("map and release_after", &[&importer.run(shared.key, release_after)]);
+    row("notification there and back", &[&round_trip(&importer, &exporter)]);
+}
+
+/// Each burst is let land before the next, as the work on a stream would pace it.
+fn release_after(key: Key) -> Figure {
+    const BURST: usize = 256;
+    let (stream, _context) = (HostStream::new(0), InContext::of(0));
+    let release = |_| cache().map(&key, 0).unwrap().release_after(&stream);
+    Figure::of((0..31).map(|_| {
+        let time = nanos(|| (0..BURST).for_each(release));
+        eventually("the leases end", || cache().stats().unwrap().total.leased_regions == 0);
+        time / BURST as f64
+    }))
+}
+
+fn round_trip(asker: &Process, echo: &Process) -> Figure {
+    type Ends = (Held<Mailbox>, [u8; PeerAddress::LEN]);
+    let open = |()| -> Ends {
+        let mailbox = Mailbox::new().unwrap();
+        let address = mailbox.address().to_bytes();
+        (hold(mailbox), address)
+    };
+    fn connect((own, other): Ends) -> (Mailbox, Notifier) {
+        (own.take(), Notifier::connect(&PeerAddress::from_bytes(&other).unwrap()).unwrap())
+    }
+    let (ours, theirs) = (asker.run((), open), echo.run((), open));
+    let echoing = echo.start((theirs.0, ours.1), |ends| {
+        let (mailbox, notifier) = connect(ends);
+        while let Some(note) = mailbox.receive(PATIENCE).unwrap().filter(|n| !n.bytes.is_empty()) {
+            notifier.send(&note.bytes, PATIENCE).unwrap();
+        }
+    });
+    let time = asker.run((ours.0, theirs.1), |ends| {
+        let (mailbox, notifier) = connect(ends);
+        let time = measure(64, || {
+            for _ in 0..64 {
+                notifier.send(b"request 1234 is done", PATIENCE).unwrap();
+                mailbox.receive(PATIENCE).unwrap().unwrap();
+            }
+        });
+        notifier.send(b"", PATIENCE).unwrap();
+        time
+    });
+    echoing.wait();
+    time
+}
