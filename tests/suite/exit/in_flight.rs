@@ -4,11 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use cuda_ipc_cache::{Kind, Notifier, Op, PeerAddress, Post, SharedBuffer, shutdown};
+use cuda_ipc_cache::{
+    Kind, Notifier, Op, PeerAddress, Post, SharedBuffer, Stream, Transfer, shutdown,
+};
 use testkit::{
-    HostStream, MIB, PATIENCE, Process, Test, World, cache, cu, eventually, pattern, sim, tests,
+    Held, HostStream, MIB, PATIENCE, Process, Test, World, cache, cu, eventually, pattern, sim,
+    tests,
 };
 
+use super::late::{self, Moment};
 use super::stage::{METHODS, Stage, close_call, exit_from_a_thread, outcome, prepare};
 
 pub fn tests() -> Vec<Test> {
@@ -17,14 +21,23 @@ pub fn tests() -> Vec<Test> {
         copies_that_never_finish_keep_their_mappings_and_delay_exit_only_so_long,
         shutdown_reports_copies_that_outlast_it_and_closes_after_them,
         the_driver_may_die_with_copies_in_flight,
+        copies_that_a_fault_has_ended_do_not_delay_exit,
+        an_importer_killed_with_copies_in_flight_holds_nothing_back,
+        work_in_flight_may_be_dropped_at_any_moment_of_exit,
         exit_does_not_wait_for_the_hosts_stream_and_leaves_its_mapping: Kind::ALL,
         a_write_that_exit_overtakes_keeps_its_mapping_until_it_is_done,
     ]
 }
 
-/// Leaves a write to each kind, by each method, queued on a paused GPU and dropped.
+/// A process whose transfers of [`post_copies`] have been dropped.
 fn with_copies_in_flight(stage: &Stage, exit_timeout: &str) -> Process {
     let subject = stage.process("subject").set("EXIT_TIMEOUT", exit_timeout).spawn();
+    subject.release(post_copies(stage, &subject));
+    subject
+}
+
+/// Queues a write to each kind, by each method, on a paused GPU.
+fn post_copies(stage: &Stage, subject: &Process) -> Held<Vec<Transfer>> {
     let local = subject.run((), |()| {
         let local = SharedBuffer::new(0, MIB).unwrap();
         local.write(0, &pattern(1, 256)).unwrap();
@@ -35,14 +48,16 @@ fn with_copies_in_flight(stage: &Stage, exit_timeout: &str) -> Process {
     subject.run((local, targets, stage.address.clone()), |(local, targets, address)| {
         let local = Arc::new(local.take());
         let notifier = Notifier::connect(&PeerAddress::from_bytes(&address).unwrap()).unwrap();
+        let mut transfers = Vec::new();
         for (method, targets) in METHODS.into_iter().zip(targets) {
             for target in targets {
                 let transfer = prepare(Op::Write, &target.key, &local, method).unwrap();
                 transfer.post(Post::now().notify(&notifier, b"written")).unwrap();
+                transfers.push(transfer);
             }
         }
-    });
-    subject
+        testkit::hold(transfers)
+    })
 }
 
 fn closes(process: &Process) -> [u64; 3] {
@@ -62,9 +77,8 @@ fn assert_copies_arrived(stage: &Stage) {
 }
 
 fn assert_no_notification(stage: &Stage) {
-    let next = |held: testkit::Held<cuda_ipc_cache::Mailbox>| {
-        held.get().receive(Duration::ZERO).unwrap().is_some()
-    };
+    let next =
+        |held: Held<cuda_ipc_cache::Mailbox>| held.get().receive(Duration::ZERO).unwrap().is_some();
     assert!(!stage.partner.run(stage.mailbox, next));
 }
 
@@ -119,9 +133,50 @@ fn the_driver_may_die_with_copies_in_flight() {
     exit_from_a_thread(&subject, 3);
     super::stage::await_log(&subject, &["tearing down"]);
     subject.controls().shut_down();
-    subject.wait().assert_silent(3);
+    let ending = subject.wait();
+    ending.assert_silent(3);
+    assert!(ending.logs.iter().any(|line| line.contains("CUDA_ERROR_DEINITIALIZED")));
     assert_eq!(closes(&subject), [0; 3]);
     assert_no_notification(&stage);
+    stage.finish();
+}
+
+fn copies_that_a_fault_has_ended_do_not_delay_exit() {
+    let stage = Stage::simulated();
+    let subject = with_copies_in_flight(&stage, "inf");
+    // The host whose kernel faults has the context retained too.
+    subject.run((), |()| drop(testkit::InContext::of(0)));
+    subject.controls().sticky_error(700);
+    subject.return_from_main(3).assert_silent(3);
+    assert_no_notification(&stage);
+    stage.finish();
+}
+
+fn an_importer_killed_with_copies_in_flight_holds_nothing_back() {
+    let stage = Stage::simulated();
+    with_copies_in_flight(&stage, "inf").kill();
+    assert_no_notification(&stage);
+    stage.finish();
+}
+
+fn work_in_flight_may_be_dropped_at_any_moment_of_exit() {
+    let stage = Stage::simulated();
+    for moment in Moment::ALL {
+        let subject = stage.process(&format!("{moment:?}")).set("EXIT_TIMEOUT", "2s").spawn();
+        subject.run(moment, late::choose);
+        let transfers = post_copies(&stage, &subject);
+        subject.run((transfers, stage.idle[0].key.clone()), |(transfers, key)| {
+            let lease = cache().map(&key, 0).unwrap();
+            late::defer(move || {
+                lease.release_after(&Stream::DEFAULT);
+                drop(transfers.take());
+            });
+        });
+        let ending = subject.return_from_main(3);
+        ending.assert_silent(3);
+        late::assert_job_ran(&ending);
+        assert_eq!(closes(&subject), [0; 3], "{moment:?}");
+    }
     stage.finish();
 }
 

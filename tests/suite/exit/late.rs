@@ -16,6 +16,16 @@ pub enum Moment {
     ElfDestructor,
 }
 
+impl Moment {
+    pub const ALL: [Self; 5] = [
+        Self::ThreadLocalDestructor,
+        Self::BeforeOurHook,
+        Self::BetweenOurHookAndTheDrivers,
+        Self::AfterTheDriver,
+        Self::ElfDestructor,
+    ];
+}
+
 const DONE: &str = "the late job has run";
 
 static JOB: Mutex<Option<Box<dyn FnOnce() + Send>>> = Mutex::new(None);
