@@ -37,6 +37,11 @@ pub fn own_id() -> Result<PeerId> {
     enter().map(|()| life::process().id)
 }
 
+/// The settings that the library runs with.
+pub fn settings() -> Result<&'static Config> {
+    enter().map(|()| life::config())
+}
+
 /// The first step of every call that begins new work.
 #[inline(always)]
 pub(crate) fn enter() -> Result<()> {

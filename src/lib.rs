@@ -31,6 +31,7 @@
 //! | share memory | [`register`], [`key_for`], [`SharedBuffer`] |
 //! | take it back | [`Registration::revoke`], [`revoke_all`], [`collect`] |
 //! | map it | [`RegionCache`], [`Mapping`], and [`SharedSlice`] for cudarc |
+//! | map it ahead of use | [`RegionCache::prefetch`], [`WorkingSet`] |
 //! | copy blocks | [`Transfer`], [`RegionCache::read`], [`RegionCache::write`] |
 //! | signal a peer | [`Mailbox`], [`Notifier`], [`IpcEvent`] |
 //! | drive a progress loop | [`Events`], [`RegionCache::try_map`], [`watchdog`] |
@@ -63,8 +64,8 @@ mod transfer;
 mod vmm;
 pub mod watchdog;
 
-pub use cache::{Counts, Mapping, PeerCounts, RegionCache, Released, Stats};
-pub use cleanup::{forget_device, init, is_exiting, is_initialized, own_id, shutdown};
+pub use cache::{Counts, Mapping, PeerCounts, RegionCache, Released, Stats, WorkingSet};
+pub use cleanup::{forget_device, init, is_exiting, is_initialized, own_id, settings, shutdown};
 pub use config::{Config, DriverSource, HangAction, Limits};
 pub use ctx::{AsStream, DeviceInfo, DriverInfo, Stream, current_device, device_of, driver_info};
 pub use driver::DriverCode;

@@ -6,6 +6,7 @@ mod open;
 mod stats;
 mod store;
 mod upkeep;
+mod working_set;
 
 use std::sync::{Arc, OnceLock};
 
@@ -17,6 +18,7 @@ pub use store::Counts;
 use store::{Cause, Choice, Name, Shelf};
 use upkeep::{LANES, STORE, lane};
 pub(crate) use upkeep::{finish_closing, grants_ended, retire_device, retire_everything};
+pub use working_set::WorkingSet;
 
 use crate::{Limits, PeerId, RemoteKey, Result, cleanup, life, peer};
 

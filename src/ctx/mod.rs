@@ -56,12 +56,14 @@ impl Context {
         Ok(kept)
     }
 
+    pub fn check_ordinal(ordinal: usize) -> Result<()> {
+        let count = driver::device_count()?;
+        if ordinal < count { Ok(()) } else { Err(Error::InvalidDevice { device: ordinal, count }) }
+    }
+
     /// A reference of its own to the primary context, which is not kept for others.
     pub fn retain(ordinal: usize) -> Result<Self> {
-        let count = driver::device_count()?;
-        if ordinal >= count {
-            return Err(Error::InvalidDevice { device: ordinal, count });
-        }
+        Self::check_ordinal(ordinal)?;
         let device = driver::device(ordinal)?;
         let _relaxed = Relaxed::new()?;
         let raw = driver::retain_primary(device)?;

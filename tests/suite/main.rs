@@ -5,6 +5,7 @@ mod exit;
 mod reclaim;
 mod sharing;
 mod transfers;
+mod working_set;
 
 fn main() -> std::process::ExitCode {
     testkit::serve_if_child().unwrap_or_else(|| {
@@ -13,6 +14,7 @@ fn main() -> std::process::ExitCode {
             reclaim::tests(),
             exit::tests(),
             transfers::tests(),
+            working_set::tests(),
             chaos::tests(),
         ])
     })

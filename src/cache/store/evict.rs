@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::books::{Place, Shelf};
-use super::entry::{BUSY, LIVE, PEER_GONE, REFERENCED, REPORT_IDLE, REVOKED, TOUCHED};
+use super::entry::{BUSY, LIVE, Name, PEER_GONE, REFERENCED, REPORT_IDLE, REVOKED, TOUCHED};
 use super::{Closer, Granted, Retired, State, Store};
 use crate::{KeyId, Kind, PeerId};
 
@@ -25,6 +25,11 @@ pub enum Choice<'a> {
     Peer {
         shelf: u64,
         peer: PeerId,
+    },
+    /// One key's entries, for every device.
+    Key {
+        shelf: u64,
+        name: Name,
     },
     Device(usize),
     /// A cache that is being dropped.
@@ -207,6 +212,11 @@ impl<M, G: Granted> State<M, G> {
                 }
                 let ledger = |kind| books.ledgers.get(&(peer, kind));
                 Kind::ALL.into_iter().filter_map(ledger).flat_map(|l| &l.entries).copied().collect()
+            }
+            Choice::Key { shelf, name } => {
+                let Some(books) = self.books.get(&shelf) else { return Vec::new() };
+                let on = |&device| Name::new(name.exporter, name.secret, device, name.is_watched());
+                self.contexts.keys().filter_map(|d| books.live.get(&on(d))).copied().collect()
             }
             Choice::Device(device) => in_use
                 .filter(|(_, record)| record.name.device() == device)
