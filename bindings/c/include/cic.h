@@ -36,6 +36,9 @@ typedef struct cic_buffer cic_buffer;
 // Names a range of a peer's GPU memory, and admits whoever holds it. Treat it as a secret.
 typedef struct cic_key cic_key;
 
+// Keys that one user of the cache expects to need, such as an agent of a data mover.
+typedef struct cic_working_set cic_working_set;
+
 // A read or a write of a list of blocks, checked once and posted any number of times.
 typedef struct cic_transfer cic_transfer;
 
@@ -500,6 +503,12 @@ cic_status cic_init(const cic_config *config);
 // Whether the library has been initialised, and can still be used. Initialises nothing.
 bool cic_is_initialized(void);
 
+// The PEER_TIMEOUT that the library runs with, as a `timeout_ms`.
+cic_status cic_peer_timeout(uint32_t *out);
+
+// The GPU that holds `ptr`, or -1 if that is not device memory. Creates no context.
+cic_status cic_device_of(uint64_t ptr, int *out);
+
 // The id by which peers know this process.
 cic_status cic_own_id(cic_peer_id *out);
 
@@ -526,6 +535,10 @@ cic_status cic_shutdown(void);
 // over a second, the new one is in place but the status is `CIC_ERROR_TIMEOUT`. At exit, lines go
 // to standard error, since what the callback uses may have been destroyed.
 cic_status cic_set_log_callback(cic_log_callback callback, void *data);
+
+// Adds a line at a `CIC_LOG_` level to the library's log: for plugins, whose callers get only a
+// status. Control characters become spaces. It works even if initialisation has failed.
+cic_status cic_log(int level, const char *message);
 
 // Registers `len` bytes at the device pointer `ptr`: any part of a legacy or pool allocation, or
 // any range of VMM chunks. Keep the memory allocated until each registration of it is revoked.
@@ -681,6 +694,25 @@ cic_status cic_mapping_write(const cic_mapping *mapping,
                              size_t offset,
                              const void *bytes,
                              size_t len);
+
+// A set with no keys and no devices. Each key is mapped in the background for each device, so no
+// call waits for a peer. A key that cannot be mapped is left for its first use to report.
+//
+// The set holds no lease: eviction, revocation and an exporter's death close mappings as usual.
+cic_status cic_working_set_new(cic_working_set **out);
+
+// Starts to map every key for `device`, now and as keys are added. No other GPU is touched.
+cic_status cic_working_set_add_device(const cic_working_set *set, int device);
+
+// Starts to map a copy of `key`. It stays until it has been removed as often as it was added.
+cic_status cic_working_set_add(const cic_working_set *set, const cic_key *key);
+
+// Undoes one `cic_working_set_add`, if there was one. Once no set has the key, its mappings close
+// in the background, the leased ones with their last lease.
+cic_status cic_working_set_remove(const cic_working_set *set, const cic_key *key);
+
+// Removes every key, and frees the set.
+void cic_working_set_free(cic_working_set *set);
 
 // The statistics over all peers. Takes time in proportion to the entries, and holds up no hit.
 cic_status cic_stats(cic_counts *out);

@@ -27,3 +27,4 @@ mod stats;
 mod status;
 mod transfer;
 mod watchdog;
+mod working_set;

@@ -1,6 +1,6 @@
 //! Sends the core's log to standard error, or to the host.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -99,4 +99,25 @@ pub unsafe extern "C" fn cic_set_log_callback(
     data: *mut c_void,
 ) -> cic_status {
     call(|| CALLBACK.set(callback, data))
+}
+
+/// Adds a line at a `CIC_LOG_` level to the library's log: for plugins, whose callers get only a
+/// status. Control characters become spaces. It works even if initialisation has failed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cic_log(level: c_int, message: *const c_char) -> cic_status {
+    call(|| {
+        let level = Level::iter()
+            .find(|known| *known as c_int == level)
+            .ok_or_else(|| args::invalid("level", level, "a CIC_LOG_ constant"))?;
+        if message.is_null() {
+            return Err(args::null("message"));
+        }
+        // SAFETY: the header's contract.
+        let message = unsafe { CStr::from_ptr(message) }.to_string_lossy();
+        if !STARTED.load(SeqCst) {
+            start(&Config::from_env().unwrap_or_default());
+        }
+        log::log!(target: "cuda_ipc_cache", level, "{}", args::c_string(message).to_string_lossy());
+        Ok(())
+    })
 }

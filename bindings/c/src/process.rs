@@ -97,6 +97,21 @@ pub extern "C" fn cic_is_initialized() -> bool {
     cuda_ipc_cache::is_initialized()
 }
 
+/// The PEER_TIMEOUT that the library runs with, as a `timeout_ms`.
+#[unsafe(no_mangle)]
+pub extern "C" fn cic_peer_timeout(out: Option<&mut MaybeUninit<u32>>) -> cic_status {
+    give(out, || {
+        let timeout = starting(cuda_ipc_cache::settings)?.peer_timeout;
+        Ok(timeout.as_millis().try_into().unwrap_or(u32::MAX))
+    })
+}
+
+/// The GPU that holds `ptr`, or -1 if that is not device memory. Creates no context.
+#[unsafe(no_mangle)]
+pub extern "C" fn cic_device_of(ptr: u64, out: Option<&mut MaybeUninit<c_int>>) -> cic_status {
+    give(out, || Ok(starting(|| cuda_ipc_cache::device_of(ptr))?.map_or(-1, |d| d as c_int)))
+}
+
 /// The id by which peers know this process.
 #[unsafe(no_mangle)]
 pub extern "C" fn cic_own_id(out: Option<&mut MaybeUninit<cic_peer_id>>) -> cic_status {

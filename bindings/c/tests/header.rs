@@ -3,7 +3,7 @@
 use std::path::Path;
 
 /// In the order in which the header presents them.
-const MODULES: [&str; 18] = [
+const MODULES: [&str; 19] = [
     "status",
     "last_error",
     "ids",
@@ -15,6 +15,7 @@ const MODULES: [&str; 18] = [
     "key",
     "handle",
     "mapping",
+    "working_set",
     "stats",
     "transfer",
     "post",

@@ -49,6 +49,7 @@ stories! {
     every_kind_is_shared_and_taken_back,
     a_lease_outlasts_revocation_and_the_work_on_its_stream,
     the_cache_is_filled_ahead_and_emptied_on_demand,
+    a_working_set_maps_ahead_and_lets_go,
     freed_memory_is_collected,
     a_buffer_outlasts_the_work_on_its_stream,
     keys_are_made_from_driver_handles,
@@ -60,6 +61,11 @@ stories! {
     a_forked_child_is_refused_and_harms_nothing,
     removing_a_callback_tells_whether_it_still_runs,
     a_stuck_loop_reaches_the_handlers_of_both_processes,
+}
+
+#[test]
+fn a_plugin_logs_one_clean_line_even_after_a_failed_start() {
+    assert_eq!(story("log_after_a_failed_start").quietly(), "taken 2 two lines %s\n");
 }
 
 const RELEASED: &str = "released\nreleased\nreleased\nreleased after the driver\n";

@@ -131,6 +131,20 @@ void removing_a_callback_tells_whether_it_still_runs(void) {
   CHECK(pthread_join(thread, NULL) == 0);
 }
 
+void log_after_a_failed_start(void) {
+  uint32_t timeout;
+  setenv("CUDA_IPC_CACHE_PEER_TIMEOUT", "soon", 1);
+  GIVES(INVALID_SETTING, cic_peer_timeout(&timeout));
+  OK(cic_set_log_callback(print_line, "taken"));
+  OK(cic_log(CIC_LOG_WARN, "two\nlines %s"));
+  OK(cic_log(CIC_LOG_DEBUG, "filtered"));
+  GIVES(INVALID_ARGUMENT, cic_log(0, "no level"));
+  GIVES(INVALID_ARGUMENT, cic_log(CIC_LOG_WARN, NULL));
+  setenv("CUDA_IPC_CACHE_PEER_TIMEOUT", "1500ms", 1);
+  OK(cic_peer_timeout(&timeout));
+  CHECK(timeout == 1500);
+}
+
 typedef struct {
   int calls;
   bool local;

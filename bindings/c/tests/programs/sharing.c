@@ -288,3 +288,23 @@ void keys_are_made_from_driver_handles(void) {
   meet();
   join_peer();
 }
+
+void a_working_set_maps_ahead_and_lets_go(void) {
+  cic_working_set *set;
+  int device;
+  cic_buffer *buffer = patterned_buffer(CIC_KIND_ANY);
+  OK(cic_device_of((uintptr_t)&device, &device));
+  CHECK(device == -1);
+  OK(cic_device_of(cic_buffer_ptr(buffer), &device));
+  CHECK(device == 0);
+  OK(cic_working_set_new(&set));
+  GIVES(INVALID_ARGUMENT, cic_working_set_add_device(set, 99));
+  GIVES(INVALID_ARGUMENT, cic_working_set_add(set, NULL));
+  OK(cic_working_set_add_device(set, device));
+  OK(cic_working_set_add(set, key_of(buffer)));
+  EVENTUALLY(stats().regions == 1);
+  OK(cic_working_set_remove(set, key_of(buffer)));
+  EVENTUALLY(stats().regions == 0);
+  cic_working_set_free(set);
+  cic_buffer_free(buffer);
+}
