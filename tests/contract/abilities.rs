@@ -47,7 +47,7 @@ impl Abilities {
             })
         });
         drop(lab);
-        abilities.has = has.map_err(|stop| format!("the driver does not start: {stop}"))?;
+        abilities.has = has.map_err(|stop| format!("the driver does not start ({stop})"))?;
         Ok(abilities)
     }
 }

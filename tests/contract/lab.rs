@@ -10,7 +10,7 @@ use testkit::{Memory, Mishap, Process, Wire, World, sim};
 
 use crate::abilities::{Abilities, Hardware};
 use crate::answer::Answer;
-use crate::cuda::{FIRST_BATCH_VERSION, enter};
+use crate::cuda::{FIRST_BATCH_VERSION, cuInit, enter};
 use crate::handles::{Handle, Import, LEN, LOCAL_KINDS, OLD, marked};
 use crate::journal::{self, Journal};
 
@@ -88,7 +88,7 @@ impl<'a> Lab<'a> {
     /// A process whose main thread has the primary context of device 0, retained once.
     pub fn spawn(&self, name: &str) -> Outcome<Process> {
         let process = self.spawn_untouched(name);
-        self.run(&process, 0, enter).map(|_| process)
+        self.run(&process, (), |()| cuInit(0).and_then(|()| enter(0))).map(|_| process)
     }
 
     /// Runs `closure` on the process's main thread.
