@@ -17,7 +17,10 @@ pub static GRANTERS: Workers = Workers::new("cic-grant", 4);
 
 /// Demands of one client that may wait for a thread. More would only delay other clients.
 const MAX_JOBS: usize = 32;
-const MAX_GRANTS: usize = 1 << 22;
+/// An importer has a grant for each cache and device that maps a key. Its allowance grows with the
+/// registrations, so that one key cannot buy much more host memory than the exporter uses anyway.
+const GRANTS_PER_REGISTRATION: usize = 64;
+const SPARE_GRANTS: usize = 4096;
 /// Chunks that come with the grant itself. An importer that has the range open throws them away.
 const FIRST_CHUNKS: usize = 2;
 
@@ -47,7 +50,8 @@ pub fn demand(client: &Arc<Client>, grant: u64, demand: Demand) {
         confirm: record.automatic,
     };
     if let Demand::Grant { .. } = demand {
-        if client.grants.load(Relaxed) >= MAX_GRANTS {
+        let allowance = SPARE_GRANTS + GRANTS_PER_REGISTRATION * table.records.len();
+        if client.grants.load(Relaxed) >= allowance {
             return client.refuse(grant, serial, Refusal::Full);
         }
         table.hold(client, grant, serial);
