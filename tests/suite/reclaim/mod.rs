@@ -1,5 +1,30 @@
 //! Getting memory back.
 
+mod containers;
+mod death;
+mod fork;
+mod guards;
+mod idle;
+mod owners;
+mod progress;
+mod raw_socket;
+mod revocation;
+mod statistics;
+mod steps;
+mod untold;
+
 pub fn tests() -> Vec<testkit::Test> {
-    Vec::new()
+    let topics = [
+        revocation::tests(),
+        owners::tests(),
+        untold::tests(),
+        death::tests(),
+        progress::tests(),
+        idle::tests(),
+        statistics::tests(),
+        fork::tests(),
+        containers::tests(),
+        guards::tests(),
+    ];
+    topics.into_iter().flatten().collect()
 }
