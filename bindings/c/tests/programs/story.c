@@ -21,6 +21,7 @@ int main(int argc, char **argv) {
 
 void give_up(const char *file, int line, const char *condition) {
   fprintf(stderr, "%s:%d: %s (last error: %s)\n", file, line, condition, cic_last_error());
+  hide_sparse_tables();
   _exit(1);
 }
 

@@ -24,6 +24,7 @@ enum { MIB = 1 << 20, PATIENCE_MS = 60000 };
   while (!(condition)) usleep(1000)
 
 void give_up(const char *file, int line, const char *condition) __attribute__((noreturn));
+void hide_sparse_tables(void);
 
 // Forks a process that runs `role` and exits. Call it before any use of CUDA.
 void start_peer(void (*role)(void));
