@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         containers_without_one_are_told_to_set_it,
         equal_pids_are_named_when_the_driver_refuses_them,
         fault_on_one_side_fails_both_doctors,
+        write_that_is_lost_is_found,
         connecting_doctor_may_start_first,
         lone_doctor_gives_up_and_cleans_up,
         only_the_listeners_user_may_connect,
@@ -87,6 +88,15 @@ fn fault_on_one_side_fails_both_doctors() {
     assert_check(&healthy["importing"], "legacy", "ok", "works");
     assert_check(&healthy["exporting"], "legacy", "failed", "MAP_FAILED");
     assert_eq!(faulty.wait().exits(1).json()["importing"], healthy["exporting"]);
+}
+
+fn write_that_is_lost_is_found() {
+    let volume = tempdir().unwrap();
+    let _listener = waiting(cli(LISTEN), volume.path());
+    // The first write does nothing, and reports success.
+    let forgetful = cli(CONNECT).env("CUDA_SIM_CONTROLS", "fail_nth=cuMemcpyHtoDAsync_v2:1:0");
+    let findings = forgetful.arg(volume.path()).run().exits(1).json();
+    assert_check(&findings["importing"], "legacy", "failed", "the exporter did not see");
 }
 
 fn connecting_doctor_may_start_first() {

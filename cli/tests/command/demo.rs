@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         kind_that_the_driver_lacks_is_passed_over,
         kind_that_fails_is_an_error,
         bytes_that_do_not_arrive_are_an_error,
+        pages_that_do_not_arrive_are_an_error,
         cache_that_keeps_nothing_still_works,
         interrupted_run_leaves_no_files,
     ]
@@ -85,6 +86,13 @@ fn kind_that_fails_is_an_error() {
 fn bytes_that_do_not_arrive_are_an_error() {
     let demo = cli("demo --simulator").env("CUDA_SIM_CONTROLS", "no_bytes");
     demo.run().exits(1).complains("the importer did not see what the exporter wrote");
+}
+
+fn pages_that_do_not_arrive_are_an_error() {
+    // The call does nothing, and reports success.
+    let demo =
+        cli("demo --simulator").env("CUDA_SIM_CONTROLS", "fail_nth=cuMemcpyBatchAsync_v2:1:0");
+    demo.run().exits(1).complains("the KV cache's pages");
 }
 
 fn cache_that_keeps_nothing_still_works() {
