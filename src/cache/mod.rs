@@ -16,8 +16,8 @@ pub use stats::{PeerCounts, Released, Stats};
 pub(crate) use store::Closer;
 pub use store::Counts;
 use store::{Cause, Choice, Name, Shelf};
-use upkeep::{LANES, STORE, lane};
-pub(crate) use upkeep::{finish_closing, grants_ended, retire_device, retire_everything};
+use upkeep::{LANES, STORE};
+pub(crate) use upkeep::{finish_closing, grants_ended, lane, retire_device, retire_everything};
 pub use working_set::WorkingSet;
 
 use crate::{Limits, PeerId, RemoteKey, Result, cleanup, life, peer};

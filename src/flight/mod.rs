@@ -7,6 +7,7 @@ mod hangar;
 mod milestone;
 mod poller;
 mod release;
+mod ticket;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -15,19 +16,20 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::Waker;
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 pub use hangar::forget;
 pub use milestone::Milestone;
 pub use poller::land_all;
+pub use ticket::{Boarding, Ticket};
 
 use crate::cache::Closer;
-use crate::ctx::{Context, GpuEvent, OwnedStream, PinnedWords, Relaxed, Stream};
-use crate::driver::{self, RawStream};
+use crate::ctx::{Context, GpuEvent, OwnedStream, PinnedWords, Relaxed};
+use crate::driver;
 use crate::os::worker::{self, Workers};
 use crate::peer::Permit;
 use crate::watchdog::slot::{Class, OwnedSlot};
-use crate::{Error, Event, Mapping, PeerId, Result, events, life};
+use crate::{Error, Event, Mapping, Result, events, life};
 
 /// Keeps the host's memory allocated.
 pub type Guard = Arc<dyn Any + Send + Sync>;
@@ -44,7 +46,6 @@ pub struct Flight {
     /// Where it is in the poller's list, under that list's lock.
     place: AtomicUsize,
     hold: Mutex<Hold>,
-    waker: Mutex<Option<Waker>>,
     slot: OwnedSlot,
 }
 
@@ -67,12 +68,10 @@ pub struct Hold {
     /// The event could not be recorded, so only an idle stream shows that the work is over.
     unmarked: bool,
     failure: Option<Error>,
+    waker: Option<Waker>,
     /// Whether the poller has it.
     listed: bool,
 }
-
-/// The use of one flight. Dropped while the GPU works, it leaves the flight to the poller.
-pub struct Ticket(Option<Arc<Flight>>);
 
 impl Flight {
     fn new(context: &Arc<Context>) -> Result<Self> {
@@ -82,43 +81,33 @@ impl Flight {
             abandoned: AtomicBool::new(false),
             place: AtomicUsize::new(0),
             hold: Mutex::default(),
-            waker: Mutex::new(None),
             slot: OwnedSlot::new(Class::Other),
         })
     }
 
-    /// Lands the flight if its work is done. Says whether it is on the ground.
-    #[inline]
-    fn try_land(&self, closer: Closer, patience: Option<Duration>) -> bool {
+    /// Lands the flight if its work is done. Once it is on the ground, says how that work went.
+    #[inline(always)]
+    fn try_land(&self, closer: Closer, patience: Option<Duration>) -> Option<Result<()>> {
+        let mut hold = match self.hold.try_lock() {
+            Some(hold) => hold,
+            None if !self.flying.load(Acquire) => self.hold.lock(),
+            // Whoever has the lock is asking the same question, and may be stuck in the driver.
+            None => self.hold.try_lock_for(patience?)?,
+        };
         if !self.flying.load(Acquire) {
-            return true;
+            return Some(hold.outcome());
         }
-        // Whoever has the lock is asking the same question, and may be stuck in the driver.
-        let hold = self.hold.try_lock().or_else(|| self.hold.try_lock_for(patience?));
-        let Some(mut hold) = hold else { return false };
-        if !self.flying.load(Acquire) {
-            return true;
-        }
-        match self.is_done(&hold) {
-            Ok(true) => {}
-            Ok(false) | Err(Error::ShutDown) => return false,
-            Err(error) => {
-                // Any other error says nothing of whether the GPU still uses the memory.
-                let is_over = error.driver_code().is_none_or(|code| code.ends_the_context());
-                hold.failure.get_or_insert(error);
-                if !is_over {
-                    return false;
-                }
-            }
+        if !self.is_over(&mut hold) {
+            return None;
         }
         hold.end_leases(closer);
         // First, so that whoever hears of the end finds the transfer over.
         self.flying.store(false, Release);
         hold.announce();
         self.slot.end();
-        let guard = hold.guard.take();
+        let (outcome, guard, waker) = (hold.outcome(), hold.guard.take(), hold.waker.take());
         drop(hold);
-        self.wake();
+        wake(waker);
         if let Some(guard) = guard.filter(|guard| Arc::strong_count(guard) == 1) {
             // At exit the driver frees it.
             if life::is(life::EXITING) {
@@ -127,10 +116,25 @@ impl Flight {
                 DROPPERS.run(|| drop(guard))
             }
         }
-        true
+        Some(outcome)
     }
 
-    #[inline]
+    /// Whether the GPU is done with the memory. An error becomes the flight's outcome.
+    #[inline(always)]
+    fn is_over(&self, hold: &mut Hold) -> bool {
+        match self.is_done(hold) {
+            Ok(done) => done,
+            Err(Error::ShutDown) => false,
+            Err(error) => {
+                // Any other error says nothing of whether the GPU still uses the memory.
+                let is_over = error.driver_code().is_none_or(|code| code.ends_the_context());
+                hold.failure.get_or_insert(error);
+                is_over
+            }
+        }
+    }
+
+    #[inline(always)]
     fn is_done(&self, hold: &Hold) -> Result<bool> {
         if self.event.context.is_forgotten() {
             return Err(Error::Driver {
@@ -144,17 +148,21 @@ impl Flight {
             _ => driver::event_is_done(self.event.raw),
         }
     }
+}
 
-    #[inline]
-    fn wake(&self) {
-        let waker = self.waker.lock().take();
-        if let Some(waker) = waker {
-            worker::contain(|| waker.wake());
-        }
+#[inline]
+fn wake(waker: Option<Waker>) {
+    if let Some(waker) = waker {
+        worker::contain(|| waker.wake());
     }
 }
 
 impl Hold {
+    #[inline(always)]
+    fn outcome(&self) -> Result<()> {
+        self.failure.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
     #[inline]
     fn end_leases(&mut self, closer: Closer) {
         while let Some(lease) = self.leases.pop() {
@@ -173,138 +181,6 @@ impl Hold {
         }
         if let Some(tag) = self.tag.take() {
             events::emit(Event::TransferDone { tag, error: self.failure.clone() });
-        }
-    }
-}
-
-impl Ticket {
-    #[inline]
-    pub fn new(device: usize) -> Result<Self> {
-        hangar::take(device).map(|flight| Self(Some(flight)))
-    }
-
-    #[inline]
-    pub fn flight(&self) -> &Arc<Flight> {
-        self.0.as_ref().expect("only `drop` takes the flight")
-    }
-
-    /// Opens the hold of a flight that is on the ground.
-    #[inline]
-    pub fn board(&self) -> Boarding<'_> {
-        let flight = self.flight();
-        let mut hold = flight.hold.lock();
-        (hold.failure, hold.unmarked) = (None, false);
-        Boarding { flight, hold }
-    }
-
-    /// `None` while the GPU works. After that, how it went. If another thread is asking the driver,
-    /// its answer is waited for with this much patience.
-    #[inline]
-    pub fn poll(&self, patience: Option<Duration>) -> Option<Result<()>> {
-        let flight = self.flight();
-        flight
-            .try_land(Closer::Caller, patience)
-            .then(|| flight.hold.lock().failure.clone().map_or(Ok(()), Err))
-    }
-
-    /// Makes `stream` wait for the flight. Fails if the flight is known to have failed, since its
-    /// event may then stand for only part of the work.
-    pub fn hold_back(&self, stream: Stream) -> Result<()> {
-        let flight = self.flight();
-        flight.event.hold_back(stream)?;
-        flight.hold.lock().failure.clone().map_or(Ok(()), Err)
-    }
-
-    /// Replaces the guard of a flight in the air.
-    pub fn keep(&self, guard: &Option<Guard>) {
-        let flight = self.flight();
-        let mut hold = flight.hold.lock();
-        if flight.flying.load(Acquire) {
-            hold.guard.clone_from(guard);
-        }
-    }
-
-    /// Has `waker` woken on landing, and when the watchdog gives up. Poll after this call.
-    pub fn wake_on_landing(&self, waker: &Waker) {
-        let old = self.flight().waker.lock().replace(waker.clone());
-        drop(old);
-        poller::hurry();
-    }
-}
-
-impl Drop for Ticket {
-    #[inline]
-    fn drop(&mut self) {
-        let Some(flight) = self.0.take() else { return };
-        if life::is(life::FORKED) {
-            std::mem::forget(flight);
-        } else if flight.flying.load(Acquire) {
-            flight.abandoned.store(true, Release);
-        } else {
-            hangar::put_back(flight);
-        }
-    }
-}
-
-/// A flight that is being loaded. If it does not depart, all that was put in is let go.
-pub struct Boarding<'a> {
-    flight: &'a Arc<Flight>,
-    pub hold: MutexGuard<'a, Hold>,
-}
-
-impl<'a> Boarding<'a> {
-    #[inline]
-    pub fn event(&self) -> &'a GpuEvent {
-        &self.flight.event
-    }
-
-    /// The flight's own stream.
-    #[inline]
-    pub fn stream(&mut self) -> Result<RawStream> {
-        Ok(match &self.hold.stream {
-            Some(stream) => stream.raw,
-            None => self.hold.stream.insert(hangar::stream(&self.flight.event.context)?).raw,
-        })
-    }
-
-    /// Marks the end of the work on the flight's own stream, and departs under the watchdog. Even if
-    /// `queued` is an error some of the work may run, so the flight departs all the same.
-    #[inline]
-    pub fn depart_after(mut self, stream: RawStream, queued: Result<()>) -> Result<()> {
-        let marked = driver::event_record(self.flight.event.raw, stream);
-        self.hold.unmarked = marked.is_err();
-        let outcome = queued.and(marked);
-        if let Err(error) = &outcome {
-            // The caller hears of the error now, so no event repeats it.
-            (self.hold.failure, self.hold.tag) = (Some(error.clone()), None);
-        }
-        let slot = &self.flight.slot;
-        slot.claim();
-        slot.set_peer(self.hold.leases.first().map_or(PeerId::NONE, Mapping::exporter));
-        slot.begin(&"a transfer");
-        self.depart();
-        outcome
-    }
-
-    /// Departs with the event already recorded.
-    #[inline]
-    fn depart(mut self) {
-        self.flight.flying.store(true, Release);
-        if !std::mem::replace(&mut self.hold.listed, true) {
-            poller::list(self.flight.clone());
-        }
-        if self.hold.note.is_some() || self.hold.tag.is_some() {
-            poller::hurry();
-        }
-    }
-}
-
-impl Drop for Boarding<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if !self.flight.flying.load(Acquire) {
-            self.hold.leases.clear();
-            (self.hold.guard, self.hold.note, self.hold.tag) = (None, None, None);
         }
     }
 }

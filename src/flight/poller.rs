@@ -100,9 +100,9 @@ fn visit(flight: Arc<Flight>) -> bool {
     if flight.flying.load(Acquire) {
         // After a reset the event is gone, and must not be asked.
         flight.event.context.was_reset();
-        if !flight.try_land(Closer::Background, None) {
+        if flight.try_land(Closer::Background, None).is_none() {
             if alarm::check(alarm::escalations()).is_err() {
-                flight.wake();
+                super::wake(flight.hold.try_lock().and_then(|mut hold| hold.waker.take()));
             }
             return false;
         }

@@ -213,8 +213,8 @@ impl Transfer {
             plan.lease((&self.cache, self.device), &mut boarding.hold.leases)?;
             boarding.hold.guard.clone_from(&self.guard);
             // SAFETY: `prepare` has its caller's promise, and `set_method` has checked the reach.
-            let queued =
-                unsafe { post.submit(boarding, plan.copies(self.op), self.kernel.as_ref()) }?;
+            unsafe { post.submit(&mut boarding, plan.copies(self.op), self.kernel.as_ref()) }?;
+            let queued = boarding.depart_watched();
             Ok((ticket, queued))
         });
         let outcome;

@@ -9,6 +9,9 @@ use super::{Op, Post};
 use crate::flight::Ticket;
 use crate::{Error, RegionCache, RemoteKey, Result};
 
+/// Enough for a small copy to end, at about a microsecond a look.
+const LOOKS: usize = 32;
+
 impl RegionCache {
     /// Copies the key's whole range to `local_ptr`, on `device`, and waits up to `timeout` for that.
     ///
@@ -66,8 +69,13 @@ impl RegionCache {
         let ticket = Ticket::new(device)?;
         let mut boarding = ticket.board();
         boarding.hold.leases.push(mapping);
-        // SAFETY: the caller's promise. An error after departure is the flight's outcome too.
-        let _ = unsafe { post.submit(boarding, copies, None) }?;
+        // SAFETY: the caller's promise.
+        unsafe { post.submit(&mut boarding, copies, None) }?;
+        if let Some(outcome) = boarding.linger(if timeout.is_zero() { 1 } else { LOOKS }) {
+            return outcome;
+        }
+        // Its error is the flight's outcome too, which comes once the GPU is done.
+        let _ = boarding.depart_watched();
         wait_for(timeout, || ticket.poll(None).transpose().map(|done| done.is_some()))
     }
 }

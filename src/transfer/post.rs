@@ -51,18 +51,18 @@ impl<'a> Post<'a> {
         Self { tag: Some(tag), ..self }
     }
 
-    /// Queues `copies` on a flight that holds their leases. The outer error means that nothing was
-    /// queued; after the inner one, the flight has departed.
+    /// Queues `copies` on a flight that holds their leases. An error means that nothing was queued.
+    /// Otherwise the flight must depart or linger, and its outcome has any later error.
     ///
     /// # Safety
     /// The local ranges stay valid until the flight lands, and `kernel` can reach them.
     #[inline(always)]
     pub(super) unsafe fn submit(
         &self,
-        mut boarding: Boarding,
+        boarding: &mut Boarding,
         copies: Copies,
         kernel: Option<&Arc<Kernel>>,
-    ) -> Result<Result<()>> {
+    ) -> Result<()> {
         if let Some((notifier, bytes)) = self.note {
             boarding.hold.note = Some(notifier.reserve(bytes.len(), Duration::ZERO)?);
             bytes.clone_into(&mut boarding.hold.note_bytes);
@@ -94,7 +94,8 @@ impl<'a> Post<'a> {
                 (_, None) => copy_many(copies, stream),
             }
         };
-        Ok(boarding.depart_after(stream, queued))
+        boarding.mark(stream, queued);
+        Ok(())
     }
 }
 
