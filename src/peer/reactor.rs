@@ -1,12 +1,11 @@
 //! The thread that reads the sockets. It makes no driver call, so a stuck driver cannot deafen it.
 
 use std::mem::MaybeUninit;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, OnceLock};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::message::MAX_REQUEST;
@@ -39,11 +38,20 @@ impl Poller {
         let _ = epoll::modify(&self.0, fd, EventData::new_u64(token), flags);
     }
 
-    fn poll(&self, timeout: Option<&Timespec>, mut each: impl FnMut(u64, EventFlags)) {
-        let mut events = [MaybeUninit::uninit(); 256];
+    fn poll(&self, wait: bool, mut each: impl FnMut(u64, EventFlags)) {
+        let mut events = [MaybeUninit::<libc::epoll_event>::uninit(); 256];
+        let (fd, timeout) = (self.0.as_fd().as_raw_fd(), if wait { -1 } else { 0 });
+        // Not rustix's call, which leaves the unused last argument unset: valgrind reports that.
+        // SAFETY: the kernel writes at most `events.len()` events, and there is no signal mask.
+        let ready = unsafe {
+            let (room, len) = (events.as_mut_ptr(), events.len());
+            libc::syscall(libc::SYS_epoll_pwait, fd, room, len, timeout, 0usize, 0usize)
+        };
         // The only failure is EINTR, after a stop signal.
-        if let Ok((ready, _)) = epoll::wait(&self.0, &mut events, timeout) {
-            ready.iter().for_each(|event| each({ event.data }.u64(), event.flags));
+        for event in &events[..ready.max(0) as usize] {
+            // SAFETY: the kernel has filled this many.
+            let event = unsafe { event.assume_init() };
+            each(event.u64, EventFlags::from_bits_retain(event.events));
         }
     }
 }
@@ -78,7 +86,7 @@ impl Reactor {
             let _ = super::pulse::start().map(|page| own.pulse.set(page));
             let mut buffer = vec![0; MAX_REQUEST];
             loop {
-                own.dispatch(&own.poller, None, &mut buffer);
+                own.dispatch(&own.poller, true, &mut buffer);
             }
         })?;
         Ok(REACTOR.get_or_init(|| reactor))
@@ -87,12 +95,12 @@ impl Reactor {
     /// Serves, on this thread, the watchers in `hangups` whose peers have gone.
     pub fn serve_hangups() {
         if let Some(reactor) = REACTOR.get() {
-            reactor.dispatch(&reactor.hangups, Some(&Timespec::default()), &mut []);
+            reactor.dispatch(&reactor.hangups, false, &mut []);
         }
     }
 
-    fn dispatch(&self, poller: &Poller, timeout: Option<&Timespec>, buffer: &mut [u8]) {
-        poller.poll(timeout, |token, flags| {
+    fn dispatch(&self, poller: &Poller, wait: bool, buffer: &mut [u8]) {
+        poller.poll(wait, |token, flags| {
             let watcher = self.watchers.lock().get(&token).cloned();
             if let Some(watcher) = watcher {
                 worker::contain(|| watcher.ready(flags, buffer));
