@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from build import build
+from world import World
+
+NIXL_PREFIX = os.environ.get("NIXL_PREFIX")
+SKIPPED = "the NIXL plugin was neither built nor tested, because NIXL_PREFIX is not set"
+REPORT = pytest.StashKey[list]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--timing", action="store_true", help="build for release, and time beside UCX")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for line in config.stash.get(REPORT, []) if NIXL_PREFIX else [f"SKIPPED: {SKIPPED}"]:
+        terminalreporter.write_line(line)
+
+
+@pytest.fixture
+def report(pytestconfig):
+    """Lines to print after the run."""
+    return pytestconfig.stash.setdefault(REPORT, [])
+
+
+@pytest.fixture(scope="session")
+def built(pytestconfig):
+    if not NIXL_PREFIX:
+        pytest.skip(SKIPPED)
+    prefix = Path(NIXL_PREFIX).expanduser().resolve()
+    return build(prefix, release=pytestconfig.getoption("--timing"))
+
+
+@pytest.fixture
+def world(built, tmp_path):
+    world = World(built, tmp_path)
+    yield world
+    world.end()

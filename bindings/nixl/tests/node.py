@@ -1,0 +1,178 @@
+"""One process of a test: it runs NIXL's unmodified Python API, as the test tells it to."""
+
+import ctypes
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from nixl_cu12 import nixl_agent, nixl_agent_config
+
+import driver
+import timing
+from memory import Memory
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
+CLONE_NEWNET = 0x40000000
+
+
+class Request:
+    def __init__(self, agent, handle):
+        self.agent, self.handle = agent, handle
+
+    def post(self, note=b""):
+        return self.agent.transfer(self.handle, note)
+
+    def state(self):
+        return self.agent.check_xfer_state(self.handle)
+
+    def wait(self):
+        while (state := self.state()) == "PROC":
+            time.sleep(0.001)
+        assert state == "DONE"
+
+    def release(self):
+        self.agent.release_xfer_handle(self.handle)
+
+
+class Agent:
+    def __init__(self, name, backends, progress_thread):
+        config = nixl_agent_config(enable_prog_thread=progress_thread, backends=backends)
+        self.nixl = nixl_agent(name, config)
+
+    def add_backend_out_of_reach(self):
+        """Listens in a network namespace of its own, as if in another container. UCX does not."""
+
+        def add():
+            if ctypes.CDLL(None).unshare(CLONE_NEWNET) != 0:
+                raise driver.Lacking("it needs the right to make a network namespace")
+            self.nixl.create_backend("CUDA_IPC")
+
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(add).result()
+
+    def share(self, kind="legacy", size=1 << 20, device=0, backends=()):
+        memory = Memory(driver.allocate(kind, size, device), size, device)
+        self.write(memory, os.urandom(size))
+        self.register(memory, backends=backends)
+        return memory
+
+    def register(self, memory, segment="VRAM", backends=()):
+        self.nixl.register_memory([(*memory, "")], segment, list(backends))
+
+    def deregister(self, *memories):
+        self.nixl.deregister_memory(self.nixl.get_reg_descs([(*m, "") for m in memories], "VRAM"))
+
+    def read(self, memory):
+        return driver.read(*memory)
+
+    def write(self, memory, data):
+        driver.write(memory.ptr, data, memory.device)
+
+    def metadata(self):
+        return self.nixl.get_agent_metadata()
+
+    def partial_metadata(self, memory):
+        descriptors = self.nixl.get_reg_descs([(*memory, "")], "VRAM")
+        return self.nixl.get_partial_agent_metadata(descriptors, inc_conn_info=False)
+
+    def load(self, metadata):
+        self.nixl.add_remote_agent(metadata)
+
+    def connect(self, peer):
+        self.nixl.make_connection(peer)
+
+    def knows(self, peer):
+        return self.nixl.check_remote_metadata(peer)
+
+    def remove(self, peer):
+        self.nixl.remove_remote_agent(peer)
+
+    def backend_for(self, peer, local, remote):
+        from choose_backend import backend_for
+
+        return backend_for(self.nixl, peer, tuple(local), tuple(remote))
+
+    def descriptors(self, memories, segment="VRAM"):
+        return self.nixl.get_xfer_descs([tuple(memory) for memory in memories], segment)
+
+    def prepare(self, operation, local, peer, remote, note=b"", backends=(), segment="VRAM"):
+        lists = self.descriptors(local, segment), self.descriptors(remote, segment)
+        handle = self.nixl.initialize_xfer(operation, *lists, peer, note, list(backends))
+        return Request(self.nixl, handle)
+
+    def prepare_by_index(self, operation, local, ours, peer, remote, theirs, note):
+        local = self.nixl.prep_xfer_dlist("NIXL_INIT_AGENT", self.descriptors(local))
+        remote = self.nixl.prep_xfer_dlist(peer, self.descriptors(remote))
+        handle = self.nixl.make_prepped_xfer(operation, local, ours, remote, theirs, note)
+        return Request(self.nixl, handle)
+
+    def move(self, *arguments, **options):
+        request = self.prepare(*arguments, **options)
+        request.post()
+        request.wait()
+        request.release()
+
+    def notify(self, peer, *messages):
+        for message in messages:
+            self.nixl.send_notif(peer, message)
+
+    def notes(self):
+        return self.nixl.get_new_notifs()
+
+    def reader(self, *arguments):
+        return timing.Reader(self.nixl, *arguments)
+
+    def destroy(self):
+        del self.nixl
+
+
+class Node:
+    def agent(self, name, backends=("CUDA_IPC",), progress_thread=True):
+        if "UCX" in backends:
+            driver.use(0)
+        return Agent(name, list(backends), progress_thread)
+
+    def allocate(self, kind, size=1 << 20):
+        return Memory(driver.allocate(kind, size, 0), size, 0)
+
+    def free(self, memory):
+        driver.cu("cuMemFree_v2", memory.ptr)
+
+    def control(self, text, process=None):
+        driver.control(text, process)
+
+    def count(self, what, process=None):
+        return driver.count(what, process)
+
+    def entries(self):
+        """How many entries the plugin's cache holds, on either driver."""
+        counts = (ctypes.c_uint64 * 10)()
+        assert ctypes.CDLL("libcic.so.0", os.RTLD_NOLOAD).cic_stats(counts) == 0
+        return counts[0]
+
+    def exit(self, status, finalize=True):
+        (sys.exit if finalize else ctypes.CDLL(None).exit)(status)
+
+
+def serve(test, objects):
+    while True:
+        number, method, arguments, options = test.recv()
+        try:
+            result = getattr(objects[number], method)(*arguments, **options)
+        except driver.Lacking as lack:
+            test.send(("skip", str(lack)))
+        except Exception as error:
+            test.send(("error", f"{type(error).__name__}: {error}"))
+        else:
+            if isinstance(result, Agent | Request | timing.Reader):
+                objects.append(result)
+                test.send(("object", len(objects) - 1))
+            else:
+                test.send(("value", result))
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])), [Node()])
