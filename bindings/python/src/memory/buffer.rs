@@ -1,0 +1,84 @@
+//! Memory that is made to be shared.
+
+use std::time::Duration;
+
+use cuda_ipc_cache::Kind;
+use pyo3::prelude::*;
+
+use super::{Held, Memory, Source};
+use crate::array::dtype::{BYTE, DType};
+use crate::array::layout::Layout;
+use crate::errors::Result;
+use crate::key::{Key, shape_of};
+use crate::registration::{Revocable, revoke};
+use crate::{args, process, wait};
+
+/// A new array with its registration, for programs whose own allocator cannot share. The bytes
+/// start undefined. By default it is of the most widely shareable `kind` that the GPU has.
+#[pyclass(frozen, extends = Memory, module = "cuda_ipc_cache")]
+pub struct SharedBuffer;
+
+#[pymethods]
+impl SharedBuffer {
+    #[new]
+    #[pyo3(signature = (shape, dtype=None, *, device=None, kind=None))]
+    fn new(
+        py: Python,
+        shape: &Bound<PyAny>,
+        dtype: Option<&Bound<PyAny>>,
+        device: Option<&Bound<PyAny>>,
+        kind: Option<&str>,
+    ) -> Result<PyClassInitializer<Self>> {
+        let dtype = dtype.map_or(Ok(BYTE), DType::of_object)?;
+        let layout = Layout::new(dtype, shape_of(shape)?, None, false)?;
+        let (kind, len) = (kind.map(str::parse::<Kind>).transpose()?, layout.span as usize);
+        process::ready(py)?;
+        let device = args::device(device)?;
+        let buffer = wait::briefly(py, || match kind {
+            Some(kind) => cuda_ipc_cache::SharedBuffer::with_kind(kind, device, len),
+            None => cuda_ipc_cache::SharedBuffer::new(device, len),
+        })?;
+        let key = Py::new(py, Key { remote: Some(buffer.key().clone()), layout })?;
+        let memory = Memory::new(Held::new(Source::Buffer(buffer.into()), None), key, device);
+        Ok(PyClassInitializer::from(memory).add_subclass(Self))
+    }
+
+    /// Like `Registration.portable_key`.
+    fn portable_key(this: &Bound<Self>) -> Result<Key> {
+        let memory = this.as_super().get();
+        Revocable::Buffer(memory.held()?).portable_key(this.py(), memory.layout())
+    }
+
+    /// Like `Registration.revoke`. This process may go on using the buffer.
+    #[pyo3(signature = (timeout=None))]
+    fn revoke(this: &Bound<Self>, timeout: Option<f64>) -> Result<()> {
+        revoke(this.py(), vec![Revocable::Buffer(this.as_super().get().held()?)], timeout)
+    }
+
+    /// Revokes the key. The memory is freed once the importers have let go, every tensor made from
+    /// the buffer has gone, and the GPU work queued on them is done.
+    fn close(this: &Bound<Self>) {
+        let memory = this.as_super().get();
+        let _ = memory.with(|held| {
+            // Otherwise the drop that follows does it. An error says only that importers remain.
+            if held.is_given_out() || std::sync::Arc::strong_count(held) > 1 {
+                let _ = held.buffer().map(|buffer| buffer.registration().revoke(Duration::ZERO));
+            }
+        });
+        memory.end();
+    }
+
+    fn __enter__(this: Bound<Self>) -> Bound<Self> {
+        this
+    }
+
+    #[pyo3(signature = (_class, _value, _traceback, /))]
+    fn __exit__(
+        this: &Bound<Self>,
+        _class: &Bound<PyAny>,
+        _value: &Bound<PyAny>,
+        _traceback: &Bound<PyAny>,
+    ) {
+        Self::close(this);
+    }
+}

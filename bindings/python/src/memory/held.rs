@@ -1,0 +1,81 @@
+//! A lease or a buffer, shared by an object and the tensors made from it.
+
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cuda_ipc_cache::{Mapping, SharedBuffer};
+
+use crate::args::{Handle, Stream};
+
+/// The pointer has been given out, for use on the stream that was promised, if one was.
+const GIVEN_OUT: u8 = 1;
+/// A consumer has named some other stream.
+const STRAYED: u8 = 2;
+
+pub enum Source {
+    /// An empty array.
+    Nothing,
+    Lease(Mapping),
+    Buffer(Box<SharedBuffer>),
+}
+
+/// Once its pointer has been given out, dropping it never blocks and needs no GIL, as a DLPack
+/// deleter requires.
+pub struct Held {
+    pub source: Source,
+    /// The one stream that the program has promised to use it on.
+    promised: Option<Stream>,
+    uses: AtomicU8,
+}
+
+impl Held {
+    #[inline]
+    pub fn new(source: Source, promised: Option<Stream>) -> Self {
+        Self { source, promised, uses: AtomicU8::new(0) }
+    }
+
+    /// Notes that GPU work may be queued on the memory: on `stream`, if the consumer names one.
+    #[inline]
+    pub fn give_out(&self, stream: Option<Handle>) {
+        let promised = self.promised.as_ref().and_then(|promised| promised.handle);
+        let strayed = stream.zip(promised).is_some_and(|(used, promised)| used != promised);
+        let uses = if strayed { GIVEN_OUT | STRAYED } else { GIVEN_OUT };
+        // Only ever with the GIL held.
+        self.uses.store(self.uses.load(Relaxed) | uses, Relaxed);
+    }
+
+    pub fn is_given_out(&self) -> bool {
+        self.uses.load(Relaxed) != 0
+    }
+
+    pub fn buffer(&self) -> Option<&SharedBuffer> {
+        match &self.source {
+            Source::Buffer(buffer) => Some(buffer),
+            _ => None,
+        }
+    }
+}
+
+impl Drop for Held {
+    #[inline]
+    fn drop(&mut self) {
+        let uses = *self.uses.get_mut();
+        let promised = self.promised.as_ref().filter(|_| uses & STRAYED == 0);
+        match std::mem::replace(&mut self.source, Source::Nothing) {
+            Source::Nothing => {}
+            Source::Lease(lease) if uses == 0 => lease.release_in_background(),
+            source if crate::host::is_exiting() => std::mem::forget(source),
+            Source::Lease(lease) => match promised.map(|promised| promised.handle) {
+                None => lease.release_after_all_work(),
+                Some(None) => lease.release_in_background(),
+                Some(Some(stream)) => {
+                    if let Err((lease, _)) = lease.try_release_after(&stream.stream()) {
+                        lease.release_after_all_work();
+                    }
+                }
+            },
+            Source::Buffer(buffer) if uses == 0 => drop(buffer),
+            Source::Buffer(buffer) => buffer.release_after_all_work(),
+        }
+    }
+}

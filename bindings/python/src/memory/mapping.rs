@@ -1,0 +1,57 @@
+//! A lease on a peer's memory.
+
+use pyo3::prelude::*;
+
+use super::{Held, Memory, Source};
+use crate::args::Stream;
+use crate::errors::Result;
+use crate::key::Key;
+
+/// A lease on a peer's array. It lasts until this object is released or dropped, every tensor made
+/// from it has gone, and the GPU work queued on them is done.
+#[pyclass(frozen, extends = Memory, module = "cuda_ipc_cache")]
+pub struct Mapping;
+
+impl Mapping {
+    #[inline]
+    pub fn new<'py>(
+        key: &Bound<'py, Key>,
+        source: Source,
+        device: usize,
+        promised: Option<Stream>,
+    ) -> PyResult<Bound<'py, Self>> {
+        let memory = Memory::new(Held::new(source, promised), key.clone().unbind(), device);
+        Bound::new(key.py(), PyClassInitializer::from(memory).add_subclass(Self))
+    }
+}
+
+#[pymethods]
+impl Mapping {
+    /// Raises `RevokedError` or `PeerGoneError` once the exporter wants the memory back or has died.
+    /// It stays mapped all the same.
+    fn check(this: &Bound<Self>) -> Result<()> {
+        Ok(this.as_super().get().with(|held| match &held.source {
+            Source::Lease(lease) => lease.check(),
+            _ => Ok(()),
+        })??)
+    }
+
+    /// Gives up this object's share of the lease. It never blocks, and may be repeated.
+    fn release(this: &Bound<Self>) {
+        this.as_super().get().end();
+    }
+
+    fn __enter__(this: Bound<Self>) -> Bound<Self> {
+        this
+    }
+
+    #[pyo3(signature = (_class, _value, _traceback, /))]
+    fn __exit__(
+        this: &Bound<Self>,
+        _class: &Bound<PyAny>,
+        _value: &Bound<PyAny>,
+        _traceback: &Bound<PyAny>,
+    ) {
+        Self::release(this);
+    }
+}

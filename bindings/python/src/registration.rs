@@ -1,0 +1,234 @@
+//! The exporter's side.
+
+use std::sync::Arc;
+
+use cuda_ipc_cache::Error;
+use parking_lot::Mutex;
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+
+use crate::args::{self, Handle, Size, Stream};
+use crate::array::layout::Layout;
+use crate::array::{Array, await_stream};
+use crate::courier::Owner;
+use crate::errors::Result;
+use crate::host::Script;
+use crate::key::Key;
+use crate::memory::{Held, SharedBuffer};
+use crate::{process, wait};
+
+/// An array of this process's that peers may map. It keeps the array alive until it has been
+/// revoked, closed or dropped, and no importer has it mapped.
+#[pyclass(frozen, module = "cuda_ipc_cache")]
+pub struct Registration {
+    /// `None` once it has ended, and for an empty array.
+    inner: Mutex<Option<Arc<cuda_ipc_cache::Registration>>>,
+    /// The key that admits peers on this node.
+    #[pyo3(get)]
+    key: Py<Key>,
+    keeps_memory: bool,
+}
+
+/// A registration that another thread can wait for.
+pub enum Revocable {
+    Registration(Arc<cuda_ipc_cache::Registration>),
+    Buffer(Arc<Held>),
+}
+
+impl Revocable {
+    fn get(&self) -> Option<&cuda_ipc_cache::Registration> {
+        match self {
+            Self::Registration(registration) => Some(registration),
+            Self::Buffer(held) => held.buffer().map(|buffer| buffer.registration()),
+        }
+    }
+
+    pub fn portable_key(self, py: Python, layout: &Layout) -> Result<Key> {
+        let remote = wait::briefly(py, move || self.get().map(|it| it.portable_key()).transpose())?;
+        Ok(Key { remote, layout: layout.clone() })
+    }
+}
+
+pub fn revoke(py: Python, all: Vec<Revocable>, timeout: Option<f64>) -> Result<()> {
+    let timeout = args::peer_timeout(py, timeout)?;
+    let wait = move || cuda_ipc_cache::revoke_all(all.iter().filter_map(Revocable::get), timeout);
+    wait::elsewhere(py, wait)
+}
+
+/// Takes an array or a pointer, and waits until importers would find its bytes ready.
+fn take_ready(
+    source: &Bound<PyAny>,
+    size: Option<Size>,
+    stream: Option<&Bound<PyAny>>,
+) -> Result<Array> {
+    process::ready(source.py())?;
+    // A pointer comes with no protocol, and so with no stream unless one is named.
+    let default = size.is_none().then_some(Handle::LEGACY);
+    let stream = stream.map_or(Ok(default), Stream::handle_of)?;
+    let mut array = match size {
+        Some(size) => Array::at(source.extract()?, size)?,
+        None => Array::take(source, stream)?,
+    };
+    if let Some(stream) = stream.filter(|_| array.layout.span > 0) {
+        if size.is_some() {
+            array.device = wait::briefly(source.py(), || cuda_ipc_cache::device_of(array.ptr))?;
+        }
+        // The core has the words for memory that is on no device.
+        array.device.map_or(Ok(()), |device| await_stream(source.py(), stream, device))?;
+    }
+    Ok(array)
+}
+
+/// Lets peers map an array, or `size` bytes at a device pointer, which `owner` may keep allocated.
+///
+/// It first waits for the work queued on the array, so that whoever gets the key finds the bytes
+/// ready; `stream=NO_STREAM` skips that.
+#[pyfunction]
+#[pyo3(signature = (source, /, size=None, *, stream=None, owner=None))]
+pub fn register(
+    py: Python,
+    source: &Bound<PyAny>,
+    size: Option<Size>,
+    stream: Option<&Bound<PyAny>>,
+    owner: Option<&Bound<PyAny>>,
+) -> Result<Registration> {
+    let Array { ptr, layout, keep, .. } = take_ready(source, size, stream)?;
+    let keeps_memory = keep.is_some() || owner.is_some();
+    let keep = (keep, owner.map(Owner::new));
+    let inner = wait::briefly(py, || -> cuda_ipc_cache::Result<_> {
+        let keep = keep;
+        if layout.span == 0 {
+            return Ok(None);
+        }
+        // SAFETY: the registration keeps the array. For a bare pointer, the caller has promised.
+        let mut registration = unsafe { cuda_ipc_cache::register(ptr, layout.span as usize) }?;
+        // Even with nothing to keep, so that the garbage collector never waits long for a peer.
+        registration.keep_alive(keep);
+        Ok(Some(Arc::new(registration)))
+    })?;
+    let key = Py::new(py, Key { remote: inner.as_ref().map(|it| it.key().clone()), layout })?;
+    Ok(Registration { inner: Mutex::new(inner), key, keeps_memory })
+}
+
+/// A key for an array or a pointer, with no registration to keep. It waits like `register`.
+///
+/// All arrays in one allocation share one mapping, and the key admits its holder to all of it. The
+/// array is not kept alive: keep it until the peers are done with it.
+#[pyfunction]
+#[pyo3(signature = (source, /, size=None, *, stream=None))]
+pub fn key_for(
+    py: Python,
+    source: &Bound<PyAny>,
+    size: Option<Size>,
+    stream: Option<&Bound<PyAny>>,
+) -> Result<Key> {
+    let Array { ptr, layout, keep, .. } = take_ready(source, size, stream)?;
+    let len = layout.span as usize;
+    let remote = wait::briefly(py, move || {
+        let _keep = keep;
+        // SAFETY: the caller has promised to keep the array for its peers.
+        (len > 0).then(|| unsafe { cuda_ipc_cache::key_for(ptr, len) }).transpose()
+    })?;
+    Ok(Key { remote, layout })
+}
+
+/// Revokes the keys of `key_for` whose memory has been freed, and returns how many allocations had
+/// some. The library does this once a second for the memory that peers map.
+#[pyfunction]
+pub fn collect(py: Python) -> Result<usize> {
+    process::ready(py)?;
+    Ok(wait::briefly(py, cuda_ipc_cache::collect)?)
+}
+
+/// Revokes many registrations and buffers in one round, under one timeout.
+#[pyfunction]
+#[pyo3(signature = (registrations, timeout=None))]
+pub fn revoke_all(py: Python, registrations: &Bound<PyAny>, timeout: Option<f64>) -> Result<()> {
+    let items: Vec<Bound<PyAny>> =
+        Script::Foreign.call(py, "items", (registrations,))?.extract()?;
+    let (mut all, mut ended) = (Vec::new(), Vec::new());
+    for item in &items {
+        if let Ok(buffer) = item.cast::<SharedBuffer>() {
+            all.push(Revocable::Buffer(buffer.as_super().get().held()?));
+        } else if let Ok(registration) = item.cast::<Registration>() {
+            all.extend(registration.get().revocable());
+            ended.push(registration.get());
+        } else {
+            let reason = "revoke_all takes registrations and buffers; a key cannot be revoked";
+            return Err(PyTypeError::new_err(reason).into());
+        }
+    }
+    revoke(py, all, timeout)?;
+    wait::dispose(Vec::from_iter(ended.iter().map(|ended| ended.inner.lock().take())));
+    Ok(())
+}
+
+impl Registration {
+    fn revocable(&self) -> Option<Revocable> {
+        self.inner.lock().clone().map(Revocable::Registration)
+    }
+
+    fn end(&self) {
+        let inner = self.inner.lock().take();
+        if let Some(inner) = inner {
+            wait::dispose(inner);
+        }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+#[pymethods]
+impl Registration {
+    /// An unwatched key, which holds its handles and so reaches other nodes over NVLink fabric.
+    /// Nobody can take it back: from now on `revoke` ends with `UnverifiedError`.
+    fn portable_key(&self, py: Python) -> Result<Key> {
+        let layout = &self.key.get().layout;
+        match self.revocable() {
+            Some(registration) => registration.portable_key(py, layout),
+            None if layout.span == 0 => Ok(Key { remote: None, layout: layout.clone() }),
+            None => Err(Error::Revoked.into()),
+        }
+    }
+
+    /// Bars new mappings, and waits up to `timeout` seconds, by default the `peer_timeout` setting,
+    /// for every importer to let go. After `TimeoutError` it may be called again.
+    #[pyo3(signature = (timeout=None))]
+    fn revoke(&self, py: Python, timeout: Option<f64>) -> Result<()> {
+        revoke(py, self.revocable().into_iter().collect(), timeout)?;
+        self.end();
+        Ok(())
+    }
+
+    /// Revokes it, and lets go of the array once the importers have, in the background if need be.
+    /// With no array or owner to keep the memory, it is `revoke()`.
+    fn close(&self, py: Python) -> Result<()> {
+        if !self.keeps_memory {
+            return self.revoke(py, None);
+        }
+        self.end();
+        Ok(())
+    }
+
+    fn __enter__(this: Bound<Self>) -> Bound<Self> {
+        this
+    }
+
+    #[pyo3(signature = (_class, _value, _traceback, /))]
+    fn __exit__(
+        &self,
+        _class: &Bound<PyAny>,
+        _value: &Bound<PyAny>,
+        _traceback: &Bound<PyAny>,
+    ) -> Result<()> {
+        self.close(_class.py())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<Registration {}>", self.key.get().layout)
+    }
+}

@@ -1,0 +1,305 @@
+//! Reads and writes of lists of blocks.
+
+#![allow(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
+
+mod blocks;
+mod column;
+mod open;
+mod prepare;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use cuda_ipc_cache::{CopyMethod, Post};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use self::blocks::Blocks;
+use self::column::Column;
+use self::open::Open;
+pub use self::prepare::Options;
+use self::prepare::prepare;
+use crate::args::{self, Handle, Size, Stream};
+use crate::cache::RegionCache;
+use crate::courier::Owner;
+use crate::errors::{Result, closed, invalid};
+use crate::host::Script::Callbacks;
+use crate::signals::{IpcEvent, Notifier};
+use crate::wait;
+
+type Arg<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+
+const METHODS: [(&str, CopyMethod); 3] =
+    [("auto", CopyMethod::Auto), ("batch", CopyMethod::Batch), ("kernel", CopyMethod::Kernel)];
+
+/// A `"read"` or a `"write"` of blocks, checked once and posted any number of times.
+///
+/// `local` is one array or one for each key; with `None`, the local offsets are device pointers.
+/// Offsets and lengths are in bytes, each an integer or an array of them. Without any, each key's
+/// whole array is copied. The local arrays stay alive until the transfer has been closed or dropped
+/// and its copies are over.
+#[pyclass(frozen, module = "cuda_ipc_cache")]
+pub struct Transfer {
+    open: Mutex<Option<Arc<Open>>>,
+    /// The ordinal of the GPU that does the copying.
+    #[pyo3(get)]
+    device: usize,
+    method: CopyMethod,
+    is_posted: AtomicBool,
+}
+
+/// What a post may add.
+#[derive(Default)]
+struct Extras<'a> {
+    after: Option<&'a IpcEvent>,
+    notify: Option<(&'a Notifier, &'a [u8])>,
+    tag: Option<u64>,
+}
+
+/// One whole copy, from start to finish.
+pub fn copy(
+    keys: &Bound<PyAny>,
+    local: &Bound<PyAny>,
+    options: Options,
+    timeout: Option<f64>,
+) -> Result<()> {
+    args::timeout(timeout)?;
+    let transfer = prepare(keys, local, Blocks::Whole, options)?;
+    transfer.submit(keys.py(), None, Extras::default())?;
+    transfer.wait(keys.py(), timeout)
+}
+
+impl Transfer {
+    fn of(open: Open, device: usize, method: CopyMethod) -> Self {
+        Self { open: Mutex::new(Some(Arc::new(open))), device, method, is_posted: false.into() }
+    }
+
+    fn open(&self) -> Result<Arc<Open>> {
+        Ok(self.open.lock().clone().ok_or_else(|| closed("transfer"))?)
+    }
+
+    fn submit(&self, py: Python, stream: Arg, extras: Extras) -> Result<()> {
+        let open = self.open()?;
+        let handle = stream.map_or(Ok(open.stream.handle), Stream::handle_of)?;
+        let post = || {
+            let stream = handle.map(Handle::stream);
+            let mut post = stream.as_ref().map_or(Post::now(), Post::after);
+            post = extras.after.map_or(post, |event| post.after_event(event.event()));
+            post = extras.notify.map_or(post, |(to, bytes)| post.notify(&to.0, bytes));
+            open.transfer.post(extras.tag.map_or(post, |tag| post.event(tag)))
+        };
+        self.is_posted.store(true, Relaxed);
+        let missing = wait::briefly(py, || match open.transfer.missing_keys() {
+            missing if missing.is_empty() || matches!(open.transfer.poll(), Ok(false)) => {
+                post().map(|()| None)
+            }
+            missing => Ok(Some(missing)),
+        })?;
+        let Some(missing) = missing else { return Ok(()) };
+        // Only the mapping is done elsewhere, so that nothing is copied after a Ctrl-C.
+        let (cache, device) = (open.cache.clone(), self.device);
+        wait::elsewhere(py, move || cache.prefetch(&missing, device))
+            .inspect_err(|_| self.is_posted.store(false, Relaxed))?;
+        Ok(wait::briefly(py, post)?)
+    }
+
+    /// For calls about the last post, so that none takes an earlier success for its outcome.
+    fn posted(&self) -> Result<Arc<Open>> {
+        let open = self.open()?;
+        let unposted = || invalid("the transfer has not been posted, or its last post failed");
+        Ok(self.is_posted.load(Relaxed).then_some(open).ok_or_else(unposted)?)
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+#[pymethods]
+impl Transfer {
+    #[new]
+    #[pyo3(signature = (
+        op, keys, local, *, local_offsets=None, remote_offsets=None, lengths=None, key_indices=None,
+        device=None, stream=None, method="auto", cache=None
+    ))]
+    fn new(
+        op: &str,
+        keys: &Bound<PyAny>,
+        local: &Bound<PyAny>,
+        local_offsets: Arg,
+        remote_offsets: Arg,
+        lengths: Arg,
+        key_indices: Arg,
+        device: Arg,
+        stream: Arg,
+        method: &str,
+        cache: Option<&Bound<RegionCache>>,
+    ) -> Result<Self> {
+        let blocks = match lengths {
+            Some(_) => Blocks::Listed([
+                Column::new("key_indices", key_indices)?,
+                Column::new("local_offsets", local_offsets)?,
+                Column::new("remote_offsets", remote_offsets)?,
+                Column::new("lengths", lengths)?,
+            ]),
+            None if local_offsets.or(remote_offsets).or(key_indices).is_none() => Blocks::Whole,
+            None => return Err(invalid("offsets and key indices need lengths").into()),
+        };
+        let cache = cache.map(Bound::get);
+        prepare(keys, local, blocks, Options { op, device, stream, method, cache })
+    }
+
+    /// `count` blocks of `length` bytes at fixed distances, which are `length` by default. With
+    /// arrays in place of integers, each item describes one such run.
+    #[staticmethod]
+    #[pyo3(signature = (
+        op, keys, local, *, length, count, local_stride=None, remote_stride=None, local_offset=None,
+        remote_offset=None, key_index=None, device=None, stream=None, method="auto", cache=None
+    ))]
+    fn strided(
+        op: &str,
+        keys: &Bound<PyAny>,
+        local: &Bound<PyAny>,
+        length: &Bound<PyAny>,
+        count: &Bound<PyAny>,
+        local_stride: Arg,
+        remote_stride: Arg,
+        local_offset: Arg,
+        remote_offset: Arg,
+        key_index: Arg,
+        device: Arg,
+        stream: Arg,
+        method: &str,
+        cache: Option<&Bound<RegionCache>>,
+    ) -> Result<Self> {
+        let blocks = Blocks::Strided([
+            Column::new("key_index", key_index)?,
+            Column::new("local_offset", local_offset)?,
+            Column::new("remote_offset", remote_offset)?,
+            Column::new("length", Some(length))?,
+            Column::new("count", Some(count))?,
+            Column::new("local_stride", Some(local_stride.unwrap_or(length)))?,
+            Column::new("remote_stride", Some(remote_stride.unwrap_or(length)))?,
+        ]);
+        let cache = cache.map(Bound::get);
+        prepare(keys, local, blocks, Options { op, device, stream, method, cache })
+    }
+
+    /// The same pages, of `page_size` bytes, in each layer of a paged cache. A layer is one key and
+    /// its local array.
+    #[staticmethod]
+    #[pyo3(signature = (
+        op, keys, local, *, local_pages, remote_pages, page_size, device=None, stream=None,
+        method="auto", cache=None
+    ))]
+    fn pages(
+        op: &str,
+        keys: &Bound<PyAny>,
+        local: &Bound<PyAny>,
+        local_pages: &Bound<PyAny>,
+        remote_pages: &Bound<PyAny>,
+        page_size: Size,
+        device: Arg,
+        stream: Arg,
+        method: &str,
+        cache: Option<&Bound<RegionCache>>,
+    ) -> Result<Self> {
+        let local_pages = Column::new("local_pages", Some(local_pages))?;
+        let remote_pages = Column::new("remote_pages", Some(remote_pages))?;
+        let blocks = Blocks::Pages([local_pages, remote_pages], page_size.0 as u64);
+        let cache = cache.map(Bound::get);
+        prepare(keys, local, blocks, Options { op, device, stream, method, cache })
+    }
+
+    /// What does the copying: `"batch"` or `"kernel"`.
+    #[getter]
+    fn method(&self) -> &'static str {
+        METHODS.iter().find(|(_, method)| *method == self.method).map_or("auto", |(name, _)| name)
+    }
+
+    /// Queues the copies after the work now on `stream`, by default the transfer's own, and after
+    /// the latest record of the event `after`. Returns the transfer.
+    ///
+    /// On success, `notify=(notifier, data)` sends the data. With a `tag`, the end is also reported
+    /// as the event `TransferDone`.
+    #[pyo3(signature = (stream=None, *, after=None, notify=None, tag=None))]
+    fn post<'py>(
+        this: Bound<'py, Self>,
+        stream: Arg,
+        after: Option<&Bound<IpcEvent>>,
+        notify: Option<(Bound<Notifier>, Bound<PyAny>)>,
+        tag: Option<Size>,
+    ) -> Result<Bound<'py, Self>> {
+        let data = notify.as_ref().map(|(_, data)| args::bytes(data)).transpose()?;
+        let notify = notify.as_ref().map(|(notifier, _)| notifier.get()).zip(data.as_deref());
+        if tag.is_some() {
+            cuda_ipc_cache::Events::global()?;
+        }
+        let extras =
+            Extras { after: after.map(Bound::get), notify, tag: tag.map(|it| it.0 as u64) };
+        this.get().submit(this.py(), stream, extras)?;
+        Ok(this)
+    }
+
+    /// Whether the last post is over. Raises its error if it failed.
+    fn poll(&self, py: Python) -> Result<bool> {
+        let open = self.posted()?;
+        Ok(wait::briefly(py, move || open.transfer.poll())?)
+    }
+
+    /// Waits for the last post. After `TimeoutError` or Ctrl-C it is still in flight.
+    #[pyo3(signature = (timeout=None))]
+    fn wait(&self, py: Python, timeout: Option<f64>) -> Result<()> {
+        let open = self.posted()?;
+        wait::until_done(py, args::timeout(timeout)?, |slice| open.transfer.wait(slice))
+    }
+
+    /// Makes work queued on `stream` from now on wait for the last post. The host does not wait.
+    #[pyo3(signature = (stream=None))]
+    fn hold_back(&self, py: Python, stream: Arg) -> Result<()> {
+        let open = self.posted()?;
+        let stream = match open.stream.handle.filter(|_| stream.is_none()) {
+            Some(own) => own,
+            None => Stream::required(stream)?,
+        };
+        Ok(wait::briefly(py, move || open.transfer.hold_back(&stream.stream()))?)
+    }
+
+    fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        Callbacks.call(this.py(), "completion", (this.getattr("_poll_or_call")?,))
+    }
+
+    /// Like `poll`. If it returns false, some thread calls `callback` when that may have changed.
+    fn _poll_or_call(&self, py: Python, callback: &Bound<PyAny>) -> Result<bool> {
+        let (open, callback) = (self.posted()?, Owner::new(callback));
+        Ok(wait::briefly(py, move || open.poll_or_call(callback))?)
+    }
+
+    /// Lets go of the local arrays, once any copies in flight are over. It does not wait for them.
+    fn close(&self) {
+        let open = self.open.lock().take();
+        if let Some(open) = open {
+            wait::dispose(open);
+        }
+    }
+
+    fn __enter__(this: Bound<Self>) -> Bound<Self> {
+        this
+    }
+
+    /// Waits for the last post, unless an exception is on its way, and closes the transfer.
+    #[pyo3(signature = (class, _value, _traceback, /))]
+    fn __exit__(
+        &self,
+        class: &Bound<PyAny>,
+        _value: &Bound<PyAny>,
+        _traceback: &Bound<PyAny>,
+    ) -> Result<()> {
+        let must_wait = class.is_none() && self.posted().is_ok();
+        let waited = if must_wait { self.wait(class.py(), None) } else { Ok(()) };
+        self.close();
+        waited
+    }
+}

@@ -1,0 +1,54 @@
+//! A transfer that has not been closed, and the tasks that await it.
+
+use std::future::IntoFuture;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+
+use cuda_ipc_cache::{RegionCache, Result, Transfer};
+use parking_lot::Mutex;
+
+use crate::args::Stream;
+use crate::courier::{self, Owner};
+use crate::host::Script::Callbacks;
+
+pub struct Open {
+    pub transfer: Transfer,
+    pub cache: RegionCache,
+    /// What its posts follow by default.
+    pub stream: Stream,
+    pub waiters: Arc<Waiters>,
+}
+
+/// The callback of each waiting task. The core takes one waker for them all.
+#[derive(Default)]
+pub struct Waiters(Mutex<Vec<Owner>>);
+
+impl Wake for Waiters {
+    fn wake(self: Arc<Self>) {
+        let callbacks = std::mem::take(&mut *self.0.lock());
+        for callback in callbacks {
+            courier::send(move |py| {
+                courier::report(py, Callbacks.call(py, "call", (callback.get(),)));
+            });
+        }
+    }
+}
+
+impl Open {
+    pub fn poll_or_call(&self, callback: Owner) -> Result<bool> {
+        if self.transfer.poll()? {
+            return Ok(true);
+        }
+        self.waiters.0.lock().push(callback);
+        let waker = Waker::from(self.waiters.clone());
+        let mut completion = (&self.transfer).into_future();
+        match Pin::new(&mut completion).poll(&mut Context::from_waker(&waker)) {
+            Poll::Pending => Ok(false),
+            Poll::Ready(outcome) => {
+                waker.wake();
+                outcome.map(|()| true)
+            }
+        }
+    }
+}
