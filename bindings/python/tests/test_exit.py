@@ -1,0 +1,189 @@
+"""Ctrl-C, exit and fork, each in a program of its own."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import driver
+from driver import simulator_only
+from peers import own_network, run_program
+
+SET_UP = """
+import atexit
+import driver
+driver.use_device(0)
+hooks = atexit._ncallbacks()
+key, buffer, stream = cic.RemoteKey(values[0]), cic.SharedBuffer(4), driver.Stream()
+"""
+
+WAITS = {
+    "mailbox": ("", "cic.Mailbox().receive()"),
+    "events": ("", "cic.Events().next()"),
+    "revoke": ("lease = cic.map(buffer.key)", "buffer.revoke(float('inf'))"),
+    "stream": ("gate = driver.Gate(stream)", "cic.key_for(buffer, stream=stream)"),
+    "transfer": (
+        "cic.prefetch(key); gate = driver.Gate(stream)",
+        "cic.read(key, buffer, stream=stream)",
+    ),
+    "trim": ("cic.map(key).ptr; gate = driver.Gate(stream)", "cic.trim()"),
+    "send": ("to = cic.Notifier((box := cic.Mailbox()).address)", "while True: to.send(b'', 1e9)"),
+}
+
+INTERRUPT = """
+threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()  # It needs the GIL.
+try:
+    {call}
+except KeyboardInterrupt:
+    print("interrupted")
+if "gate" in globals():
+    gate.open()
+"""
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_ctrl_c_ends_a_wait(peer, wait):
+    before, call = WAITS[wait]
+    if driver.IS_REAL and "Gate" in before:
+        pytest.skip("needs the simulator to hold up a stream")
+    program = f"{SET_UP}{before}{INTERRUPT.format(call=call)}"
+    assert run_program(program, peer.share(b"four")) == ("interrupted\n", "")
+
+
+def test_ctrl_c_ends_a_wait_for_a_stopped_exporter(mortal):
+    calls = [
+        "cic.map(key)",
+        "cic.prefetch(key)",
+        "cic.read(key, buffer)",
+        "cic.Notifier(values[1])",
+    ]
+    values = mortal.share(b"four"), mortal("mailbox = cic.Mailbox(); mailbox.address")
+    os.kill(mortal.process.pid, signal.SIGSTOP)
+    program = SET_UP + "".join(INTERRUPT.format(call=call) for call in calls)
+    output = run_program(program, *values, CUDA_IPC_CACHE_PEER_TIMEOUT="inf")
+    assert output == ("interrupted\n" * len(calls), "")
+
+
+def test_exit_with_everything_alive_is_silent_and_needs_no_hook(peer):
+    program = """
+import arrays
+mapping, event, mailbox, loop = cic.map(key), cic.IpcEvent(), cic.Mailbox(), cic.Progress("loop")
+tensors = arrays.Tensor(mapping), arrays.Tensor(buffer), mapping.__dlpack__()
+registrations = [cic.register(arrays.DLPackArray(arrays.noise(4))), cic.register(buffer.ptr, 4)]
+leases = [cic.RegionCache().map(it.key) for it in registrations]
+transfer = cic.Transfer("read", key, buffer).post()
+print(atexit._ncallbacks() - hooks)
+sys.exit(3)
+"""
+    assert run_program(SET_UP + program, peer.share(b"four"), status=3) == ("0\n", "")
+    peer("buffers[-1].revoke()")
+
+
+@simulator_only
+def test_exit_does_not_wait_for_the_programs_own_gpu_work(peer):
+    program = "gate = driver.Gate(stream); stream.fill(cic.map(key).ptr, 0, 4)"
+    output = run_program(SET_UP + program, peer.share(b"four"), CUDA_IPC_CACHE_EXIT_TIMEOUT="inf")
+    assert output == ("", "")
+
+
+@simulator_only
+def test_exit_lets_a_copy_in_flight_finish(peer):
+    program = """
+buffer.write(b"last")
+gate = driver.Gate(stream)
+cic.Transfer("write", key, buffer).post(stream)
+driver.control("pause_streams")
+gate.open()
+print(flush=True)
+"""
+    key, name = peer.share(b"four"), "leaver"
+    with ThreadPoolExecutor() as pool:
+        driver.control("record", name)
+        options = {"CUDA_SIM_PROCESS": name, "CUDA_IPC_CACHE_EXIT_TIMEOUT": "inf"}
+        running = pool.submit(run_program, SET_UP + program, key, **options)
+        driver.eventually(lambda: driver.read("cuStreamWriteValue32_v2", name))
+        with pytest.raises(TimeoutError):
+            running.result(0.5)
+        driver.control("resume_streams", name)
+        assert running.result() == ("\n", "")
+    assert peer("buffers[-1].read()") == b"last"
+
+
+DAEMONS = """
+class Slow:
+    '''Gives up the GIL in each place where the library runs Python code.'''
+    def __init__(self, place):
+        self.place = place
+    def pause(self, place):
+        while place == self.place:
+            inside.add(place)
+            time.sleep(0.001)
+    @property
+    def __cuda_array_interface__(self):
+        self.pause("export")
+        return {"data": (ptr, False), "shape": (4,), "typestr": "|u1"}
+    def __del__(self):
+        self.pause("finaliser")
+
+def repeat(work):
+    while True:
+        work()
+
+class Lingering:
+    '''Lets the daemons ask for the GIL once the interpreter is exiting.'''
+    def __del__(self, sleep=time.sleep):
+        sleep(0.3)
+
+ptr, inside, sys.lingering = buffer.ptr, set(), Lingering()
+for work in (
+    cic.Mailbox().receive,
+    cic.Events().next,
+    cic.trim,
+    lambda: cic.map(key).release(),
+    lambda: cic.read(key, cic.SharedBuffer(4)),
+    lambda: cic.register(Slow("export")),
+    lambda: cic.register(Slow("finaliser")).close(),
+):
+    threading.Thread(target=repeat, args=(work,), daemon=True).start()
+driver.eventually(lambda: len(inside) == 2)
+sys.exit(5)
+"""
+
+
+def test_exit_with_daemon_threads_inside_the_library_is_silent(peer):
+    assert run_program(SET_UP + DAEMONS, peer.share(b"four"), status=5) == ("", "")
+
+
+def test_forked_child_gets_an_error_and_leaves_the_parent_alone(peer):
+    program = """
+mapping, registration, mailbox = cic.map(key), cic.register(buffer), cic.Mailbox()
+transfer, cache, loop = cic.Transfer("read", key, buffer), cic.RegionCache(), cic.Progress("loop")
+capsule, event = mapping.__dlpack__(), cic.IpcEvent()
+transfer.post().wait()
+if os.fork() == 0:
+    for call in (
+        lambda: cic.map(key, 0), lambda: cic.SharedBuffer(1), mapping.read, registration.revoke,
+        transfer.post, transfer.wait, mailbox.receive, cache.trim, cache.stats, event.is_done,
+    ):
+        try:
+            print(call, call())
+        except cic.ForkedError:
+            pass
+    buffer.close()
+    del mapping, registration, mailbox, transfer, cache, loop, capsule, event
+    sys.exit(7)
+print(os.waitstatus_to_exitcode(os.wait()[1]), mapping.read(), cic.map(registration.key).read())
+"""
+    assert run_program(SET_UP + program, peer.share(b"four")) == ("7 b'four' b'four'\n", "")
+
+
+def test_child_that_is_forked_before_first_use_works():
+    program = """
+        cic.processes()  # It leaves a thread behind, and starts no driver.
+        if os.fork() == 0:
+            print(cic.map((buffer := cic.SharedBuffer(4)).key).nbytes)
+        else:
+            os.wait()
+    """
+    assert run_program(program, prefix=own_network()) == ("4\n", "")
