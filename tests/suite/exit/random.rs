@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cuda_ipc_cache::{
     ErrorKind, Kind, Mailbox, Notifier, Op, PeerAddress, Post, RegionCache, RemoteKey, Result,
@@ -66,7 +66,9 @@ static STEPS: AtomicU64 = AtomicU64::new(0);
 const STOP: &[u8] = b"stop";
 
 fn await_steps(steps: u64) {
+    let start = Instant::now();
     while STEPS.load(Relaxed) < steps {
+        assert!(start.elapsed() < PATIENCE, "the load has stopped");
         std::thread::sleep(Duration::from_micros(50));
     }
 }
