@@ -94,6 +94,7 @@ fn add(located: Located, range: Option<(u64, u64)>) -> Result<RemoteKey> {
         automatic: range.is_none(),
         revoked: false,
         holders: HashSet::new(),
+        exports: 0,
         announce: false,
         owner: None,
     };
@@ -115,10 +116,8 @@ impl Registration {
     /// can take them back: from now on [`revoke`](Self::revoke) ends with [`Error::Unverified`].
     pub fn portable_key(&self) -> Result<RemoteKey> {
         life::check()?;
-        let table = TABLE.lock();
-        let record = table.records.get(&self.key.ticket.serial).filter(|record| !record.revoked);
-        let allocation = record.ok_or(Error::Revoked)?.allocation.clone();
-        drop(table);
+        let serial = self.key.ticket.serial;
+        let allocation = TABLE.lock().unrevoked(serial).ok_or(Error::Revoked)?.allocation.clone();
         let kind = match self.key.kind {
             Kind::Legacy => Kind::Legacy,
             Kind::VmmFd | Kind::VmmFabric => Kind::VmmFabric,
@@ -132,7 +131,11 @@ impl Registration {
             return Err(Error::Revoked);
         }
         let handle = allocation.handles(0..allocation.chunks(), true)?;
+        // Under the lock, so that a revocation either knows of this key or prevents it.
+        let table = TABLE.lock();
+        table.unrevoked(serial).ok_or(Error::Revoked)?;
         self.portable.store(true, Relaxed);
+        drop(table);
         let (layout, ticket) = (Layout { kind, ..allocation.layout }, self.key.ticket);
         RemoteKey::unwatched(ticket.issuer, ticket.place, layout, handle)
             .slice((self.key.address - layout.base) as usize, self.key.len())

@@ -86,7 +86,8 @@ fn revoke(
     }
     let mut holders: Vec<_> = holders(table, &pending).map(|client| client.peer()).collect();
     holders.sort();
-    Err(Error::StillLeased { holders })
+    // With no holder, it is this process's own export that the driver has not finished.
+    Err(if holders.is_empty() { error } else { Error::StillLeased { holders } })
 }
 
 /// Each client that holds any of these registrations, once.

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::allocation::Allocation;
 use super::sweep;
-use super::table::TABLE;
+use super::table::{TABLE, while_registered};
 use crate::driver::OsHandle;
 use crate::os::worker::Workers;
 use crate::peer::{Answer, Client, Demand, MAX_FDS, Refusal, Terms};
@@ -35,7 +35,7 @@ pub fn demand(client: &Arc<Client>, grant: u64, demand: Demand) {
         // The end of the process is the answer.
         return;
     }
-    let Some(record) = table.records.get(&serial).filter(|record| !record.revoked) else {
+    let Some(record) = table.unrevoked(serial) else {
         return client.refuse(grant, serial, Refusal::Revoked);
     };
     if client.jobs.load(Relaxed) >= MAX_JOBS {
@@ -63,8 +63,10 @@ pub fn demand(client: &Arc<Client>, grant: u64, demand: Demand) {
     GRANTERS.run(move || {
         let peer = client.peer().id;
         let own = peer == life::process().id;
-        let answer = slot::for_peer(peer, || prepare(&allocation, demand, terms, own));
+        let export = || slot::for_peer(peer, || prepare(&allocation, demand, terms, own));
+        let answer = while_registered(serial, export);
         client.jobs.fetch_sub(1, Relaxed);
+        let Some(answer) = answer else { return client.refuse(grant, serial, Refusal::Revoked) };
         match answer {
             Ok((answer, handle)) => client.answer(grant, serial, answer, handle.as_ref()),
             Err(Error::Revoked) => {

@@ -23,7 +23,7 @@ pub type Owner = Box<dyn Send + Sync>;
 
 #[derive(Default)]
 pub struct Table {
-    /// By serial. A record goes when it is revoked and has no holder.
+    /// By serial. A record goes when it is revoked, and has no holder and no export under way.
     pub records: HashMap<u64, Record>,
     /// The allocations that have a registration which is not revoked, by base and id.
     pub sites: BTreeMap<SiteKey, Site>,
@@ -55,6 +55,8 @@ pub struct Record {
     pub revoked: bool,
     /// Client tokens and their grants.
     pub holders: HashSet<(u64, u64)>,
+    /// Threads that are asking the driver for its handles, perhaps for a holder that has gone.
+    pub exports: usize,
     /// Whether the end of its revocation is an event.
     pub announce: bool,
     pub owner: Option<Owner>,
@@ -67,6 +69,10 @@ pub struct Holdings {
 }
 
 impl Table {
+    pub fn unrevoked(&self, serial: u64) -> Option<&Record> {
+        self.records.get(&serial).filter(|record| !record.revoked)
+    }
+
     /// Bars new grants on these registrations and tells their holders, each in one message.
     pub fn revoke(&mut self, serials: impl IntoIterator<Item = u64>) {
         let mut by_client: BTreeMap<u64, Vec<u64>> = BTreeMap::new();
@@ -135,7 +141,7 @@ impl Table {
         let hashbrown::hash_map::Entry::Occupied(found) = self.records.entry(serial) else {
             return;
         };
-        if !found.get().revoked || !found.get().holders.is_empty() {
+        if !found.get().revoked || !found.get().holders.is_empty() || found.get().exports > 0 {
             return;
         }
         let record = found.remove();
@@ -147,6 +153,17 @@ impl Table {
         }
         REVOKED.notify_all();
     }
+}
+
+/// Runs `export` while the registration's revocation cannot end, after which the host may destroy
+/// what the driver is reading. `None` if it has ended already.
+pub fn while_registered<T>(serial: u64, export: impl FnOnce() -> T) -> Option<T> {
+    TABLE.lock().records.get_mut(&serial)?.exports += 1;
+    let exported = export();
+    let mut table = TABLE.lock();
+    table.records.entry(serial).and_modify(|record| record.exports -= 1);
+    table.finish_if_free(serial);
+    Some(exported)
 }
 
 pub fn revoke_everything() {

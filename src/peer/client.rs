@@ -55,6 +55,8 @@ struct Health {
     packets: u64,
     /// How long revocations have waited for it since its last packet.
     silent_for: Duration,
+    /// Whether it has been sent a revocation since its last packet.
+    owes_answer: bool,
     hang: Option<String>,
 }
 
@@ -102,6 +104,12 @@ impl Client {
 
     pub fn revoke(&self, grants: &[u64]) {
         for some in grants.chunks(MAX_REVOKED) {
+            let mut health = self.health.lock();
+            // One that has answered all that it was asked has only been holding a lease.
+            if !std::mem::replace(&mut health.owes_answer, true) {
+                health.silent_for = Duration::ZERO;
+            }
+            drop(health);
             self.socket.send(&Reply::Revoke(some.to_vec()));
         }
     }
@@ -135,7 +143,7 @@ impl Client {
         let Ok(request) = borsh::from_slice(packet) else { return false };
         let mut health = self.health.lock();
         health.packets += 1;
-        health.silent_for = Duration::ZERO;
+        (health.silent_for, health.owes_answer) = (Duration::ZERO, false);
         drop(health);
         match request {
             Request::Ask { grant, from, serial, proof, mailbox } => {

@@ -41,6 +41,7 @@ pub enum Choice<'a> {
 /// What retiring did.
 #[derive(Default)]
 pub struct Retirement {
+    /// Those that were found revoked, or without their exporter, for the first time.
     pub keys: Vec<KeyId>,
     /// Entries that had no lease, and are closed or about to be.
     pub idle: usize,
@@ -97,10 +98,12 @@ impl<M, G: Granted> State<M, G> {
         let entry = self.entries[number as usize].0;
         let Some((record, books)) = self.open_books(number) else { return true };
         let import = record.import.id;
-        if record.place != Place::Draining {
+        // Also for an entry that the host has released: its leaseholders must hear all the same.
+        if cause != Cause::Released && !entry.has(REVOKED | PEER_GONE) {
             done.keys.push(record.key);
-            let counts = &mut books.ledger(record.name.exporter, record.kind).counts;
-            counts.revocations += u64::from(cause != Cause::Released);
+            books.ledger(record.name.exporter, record.kind).counts.revocations += 1;
+        }
+        if record.place != Place::Draining {
             entry.clear(LIVE);
             self.set_aside(number, Place::Draining);
             self.unlist(number);

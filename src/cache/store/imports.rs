@@ -47,6 +47,8 @@ struct Import<M> {
     footprint: Option<Footprint>,
     /// Its memory has been freed; it takes no new entry.
     stale: bool,
+    /// GPU work may still use it, so it stays open until exit.
+    abandoned: bool,
     /// Its base, if it has been in [`Imports::displaceable`].
     displaceable_at: Option<u64>,
 }
@@ -95,9 +97,9 @@ impl<M> Imports<M> {
                 self.by_range.insert((id.exporter, id.scope, base), (base + len, id));
             }
         }
-        let (entries, displaceable_at) = Default::default();
+        let (entries, stale, abandoned, displaceable_at) = Default::default();
         let import =
-            Import { memory: None, pins: 1, entries, footprint, stale: false, displaceable_at };
+            Import { memory: None, pins: 1, entries, footprint, stale, abandoned, displaceable_at };
         self.all.insert(id, import);
     }
 
@@ -163,7 +165,7 @@ impl<M, G: Granted> State<M, G> {
             return Err(Error::Revoked);
         }
         import.stale |= freed;
-        let mut leased = false;
+        let mut leased = import.abandoned;
         for number in Vec::from_iter(import.entries.iter().copied()) {
             leased |= match self.entries[number as usize].0.has(LIVE) {
                 true if !freed => !self.try_evict(number),
@@ -183,6 +185,10 @@ impl<M, G: Granted> Store<M, G> {
 
     fn pin_locked(&'static self, state: &mut State<M, G>, id: ImportId) -> Option<Pin<M, G>> {
         let import = state.imports.all.get_mut(&id)?;
+        // Once a bare handle's last lease has ended, the same bytes may stand for other memory.
+        if id.exporter == PeerId::NONE && import.entries.is_empty() {
+            return None;
+        }
         let memory = Some(import.memory.clone()?);
         import.pins += 1;
         Some(Pin { store: self, id, memory })
@@ -220,7 +226,7 @@ impl<M, G: Granted> Store<M, G> {
             if let Some(pin) = self.pin_locked(&mut state, id) {
                 return Ok(Claim::Open(pin));
             }
-            let mut leased = false;
+            let mut leased = state.imports.all.get(&id).is_some_and(|import| import.abandoned);
             if !state.imports.all.contains_key(&id) {
                 let obstacles = footprint.map(|new| state.imports.in_the_way(&id, &new));
                 let Some(obstacles) = obstacles.filter(|obstacles| !obstacles.is_empty()) else {
@@ -260,6 +266,14 @@ impl<M, G: Granted> Pin<M, G> {
         let mut state = self.store.state.lock();
         state.imports.all.entry(self.id).and_modify(|import| import.memory = self.memory.clone());
         self.store.changed.notify_all();
+    }
+
+    /// Keeps the import open for good, and tells those who wait for its close.
+    pub(super) fn abandon(self) {
+        let mut state = self.store.state.lock();
+        state.imports.all.entry(self.id).and_modify(|import| import.abandoned = true);
+        self.store.changed.notify_all();
+        std::mem::forget(self);
     }
 }
 

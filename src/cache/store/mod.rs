@@ -100,8 +100,10 @@ impl<M, G: Granted> Drop for Retired<M, G> {
     fn drop(&mut self) {
         if let (Some((device, since)), Some((import, _))) = (self.busy, &self.parts)
             && !(import.store.chores.drain)(device, since)
+            && let Some((import, grant)) = self.parts.take()
         {
-            std::mem::forget(self.parts.take());
+            import.abandon();
+            std::mem::forget(grant);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Getting memory back.
 
 mod containers;
+mod crossings;
 mod death;
 mod fork;
 mod guards;
@@ -16,6 +17,7 @@ mod untold;
 pub fn tests() -> Vec<testkit::Test> {
     let topics = [
         revocation::tests(),
+        crossings::tests(),
         owners::tests(),
         untold::tests(),
         death::tests(),
