@@ -26,7 +26,7 @@ use crate::{Limits, PeerId, RemoteKey, Result, cleanup, life, peer};
 ///
 /// A hit makes no driver call, system call or allocation, takes no lock, and never waits for a miss.
 /// Idle mappings close by themselves when their exporter revokes them or dies. Past the [`Limits`],
-/// those not used lately are evicted. An entry takes under 1 KiB of host memory.
+/// those not used lately are evicted. An entry takes under 2 KiB of host memory.
 ///
 /// Clones are the same cache. Separate caches have their own limits and statistics, but an
 /// allocation is opened only once in a process. Dropping the last clone closes the idle mappings.

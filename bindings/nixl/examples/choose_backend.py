@@ -9,7 +9,7 @@ import multiprocessing
 from multiprocessing.connection import Connection
 
 from nixl_cu12 import nixl_agent, nixl_agent_config
-from nixl_cu12._bindings import nixlNotSupportedError  # type: ignore[import-not-found]
+from nixl_cu12._bindings import nixlNotSupportedError
 
 Range = tuple[int, int, int]  # address, length, device
 MESSAGE = b"hello from the other process"
