@@ -2,6 +2,7 @@
 //! scheduler that explores the interleavings.
 
 pub use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{Ordering, compiler_fence};
 
 pub use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -11,3 +12,12 @@ pub use crate::watchdog::wait::{Deadline, Wait};
 pub const LANES: usize = 128;
 /// Entries that one lane can count at once.
 pub const LANE_WIDTH: usize = 128;
+
+/// Other threads may see the store only after the load, but no later than the processor's store
+/// buffer can keep it: an interrupt or a switch of threads empties that.
+#[inline(always)]
+pub fn store_then_load<T>(store: impl FnOnce(), load: impl FnOnce() -> T) -> T {
+    store();
+    compiler_fence(Ordering::SeqCst);
+    load()
+}

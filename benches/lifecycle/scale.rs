@@ -10,7 +10,7 @@ fn per(count: usize, time: f64) -> Figure {
     Figure::of([time / count as f64])
 }
 
-/// Bytes that `malloc` has handed out. The library's lease counters are a fixed 128 KiB besides.
+/// Bytes that `malloc` has handed out. The library's lease counters are a fixed 256 KiB besides.
 fn heap() -> usize {
     // SAFETY: `mallinfo2` has no preconditions.
     let info = unsafe { libc::mallinfo2() };

@@ -227,6 +227,7 @@ int main(int argc, char **argv) {
     row("Two threads, different regions", two_threads, (work){.regions = 1, .apart = 1}, SAMPLES, 20);
     simulate("delay=cuIpcOpenMemHandle_v2:2000");
     row("99.9th percentile hit during misses", slow_hits, (work){.regions = 64}, MISS_ROUNDS, 100);
+    simulate("reset");
 
     for (posting posting = FRESH; posting <= AGAIN; posting++) {
         for (int shape = 0; shape < 4; shape++) {

@@ -15,6 +15,8 @@ use crate::{Event, KeyId, PeerId, Result, events, life};
 pub static LANES: Lanes = Lanes::new();
 /// Several, so that one close that never returns does not keep all other memory pinned.
 pub static CLOSERS: Workers = Workers::new("cic-close", 4);
+/// Thousands of times as long as a processor keeps a store from the others.
+const SETTLED: Duration = Duration::from_millis(2);
 
 pub static STORE: LazyLock<Store<Opened, Grant>> = LazyLock::new(|| {
     let close_doomed = Box::new(|| {
@@ -27,7 +29,14 @@ pub static STORE: LazyLock<Store<Opened, Grant>> = LazyLock::new(|| {
     let expire = Box::new(|shelf: std::sync::Arc<super::Shelf>| {
         CLOSERS.run_after(shelf.limits.unwatched_idle / 4, move || STORE.expire(&shelf));
     });
-    Store::new(&LANES, Chores { close_doomed, expire, drain: crate::ctx::drain })
+    let look_again = Box::new(|entries| {
+        // Exit leaves to the driver whatever it finds leased.
+        let in_time = || !life::is(life::EXITING);
+        if in_time() {
+            CLOSERS.run_after(SETTLED, move || _ = in_time().then(|| STORE.look_again(entries)));
+        }
+    });
+    Store::new(&LANES, Chores { close_doomed, expire, look_again, drain: crate::ctx::drain })
 });
 
 impl Granted for Grant {

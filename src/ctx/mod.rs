@@ -140,7 +140,7 @@ pub struct Current {
 }
 
 impl Current {
-    #[inline]
+    #[inline(always)]
     pub fn new(context: RawContext) -> Result<Self> {
         let pushed = driver::current_context()? != context;
         if pushed {
@@ -160,7 +160,7 @@ impl Current {
 }
 
 impl Drop for Current {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.pushed && driver::pop_context().is_err() {
             // Many calls can report an earlier failure in place of doing their work.
@@ -178,7 +178,7 @@ pub struct Relaxed {
 impl Relaxed {
     const MODE: i32 = 2;
 
-    #[inline]
+    #[inline(always)]
     pub fn new() -> Result<Self> {
         // Many calls can report an earlier failure in place of doing their work. If this one gave
         // up then, the release that waits for it would never be made.
@@ -188,7 +188,7 @@ impl Relaxed {
 }
 
 impl Drop for Relaxed {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let restore = || driver::exchange_capture_mode(self.before).map(drop);
         if self.before != Self::MODE && restore().is_err() {

@@ -59,7 +59,7 @@ pub unsafe fn release_primary(device: i32) -> Result<()> {
 }
 
 /// Null if the thread has none.
-#[inline]
+#[inline(always)]
 pub fn current_context() -> Result<RawContext> {
     // SAFETY: the only pointer is the output.
     unsafe { get!(cuCtxGetCurrent(_)) }
@@ -106,7 +106,7 @@ pub fn enable_peer_access(owner: RawContext) -> Result<()> {
 }
 
 /// Sets this thread's capture mode and returns the old one.
-#[inline]
+#[inline(always)]
 pub fn exchange_capture_mode(mut mode: i32) -> Result<i32> {
     // SAFETY: the pointer is to a local.
     unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) }.map(|()| mode)

@@ -26,7 +26,7 @@ pub struct PointerInfo {
     pub pool: RawPool,
 }
 
-#[inline]
+#[inline(always)]
 fn attributes<const N: usize>(ptr: u64, names: &[i32; N]) -> Result<[u64; N]> {
     // The widths of these values are not documented, so each gets 8 zeroed little-endian bytes.
     let mut values = [0u64; N];
@@ -65,7 +65,7 @@ pub struct PointerRange {
     pub len: u64,
 }
 
-#[inline]
+#[inline(always)]
 pub fn pointer_range(ptr: u64) -> Result<PointerRange> {
     let [context, base, len, pool] = attributes(ptr, &[1, 11, 12, 17])?;
     Ok(PointerRange { has_context: context != 0, in_pool: pool != 0, base, len })

@@ -36,7 +36,7 @@ pub fn stream_is_capturing(stream: RawStream) -> Result<bool> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn is_done(query: Result<()>) -> Result<bool> {
     match query {
         Ok(()) => Ok(true),
@@ -76,13 +76,13 @@ pub unsafe fn event_destroy(event: RawEvent) -> Result<()> {
     unsafe { call!(cuEventDestroy_v2(event)) }
 }
 
-#[inline]
+#[inline(always)]
 pub fn event_record(event: RawEvent, stream: RawStream) -> Result<()> {
     // SAFETY: both are alive.
     unsafe { call!(cuEventRecord(event, stream)) }
 }
 
-#[inline]
+#[inline(always)]
 pub fn event_is_done(event: RawEvent) -> Result<bool> {
     // SAFETY: the event is alive.
     is_done(unsafe { call!(cuEventQuery(event)) })
@@ -101,7 +101,7 @@ pub fn event_open(handle: &HandleBytes) -> Result<RawEvent> {
 
 /// # Safety
 /// Both ranges stay valid until the stream has done the copy.
-#[inline]
+#[inline(always)]
 pub unsafe fn copy(dst: u64, src: u64, len: u64, stream: RawStream) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe { call!(cuMemcpyAsync(dst, src, len as usize, stream)) }

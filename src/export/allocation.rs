@@ -10,7 +10,7 @@ use crate::ctx::Relaxed;
 use crate::driver::{self, HANDLE_FABRIC, HANDLE_FD, HandleBytes, OsHandle, PointerInfo, RawPool};
 use crate::handle::{Layout, fingerprint};
 use crate::vmm::{self, Span};
-use crate::{DriverCode, Error, Handle, Kind, Result, Unshareable, ipc, peer};
+use crate::{DriverCode, Error, Handle, Kind, Result, Unshareable, ipc};
 
 /// An allocation that has been identified, at the cost of a query or two.
 pub struct Located {
@@ -72,8 +72,8 @@ impl Located {
     }
 
     /// Takes the handles that cost nothing to keep, so that memory which cannot be exported is
-    /// refused now and not at the first grant.
-    pub fn export(self) -> Result<Allocation> {
+    /// refused now and not at the first grant. `birth` is a serial made since it was located.
+    pub fn export(self, birth: u64) -> Result<Allocation> {
         let Self { layout, info, spans, has_fabric } = self;
         let handle = match layout.kind {
             Kind::Legacy => ipc::export(info.context, layout.base),
@@ -86,7 +86,7 @@ impl Located {
             }
             _ => error,
         })?;
-        let layout = Layout { birth: peer::new_serial(), ..layout };
+        let layout = Layout { birth, ..layout };
         Ok(Allocation { layout, spans, handle, pool: info.pool, has_fabric, grants: 0.into() })
     }
 }

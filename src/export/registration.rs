@@ -1,10 +1,13 @@
 //! Making memory available to peers.
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use hashbrown::HashSet;
+use parking_lot::MutexGuard;
+use smallvec::SmallVec;
 
 use super::allocation::Located;
 use super::table::{Owner, Record, Site, TABLE, site_key};
@@ -71,24 +74,24 @@ fn add(located: Located, range: Option<(u64, u64)>) -> Result<RemoteKey> {
     let mut table = TABLE.lock();
     let allocation = match table.sites.get(&site_key(&layout)) {
         Some(site) => site.allocation.clone(),
-        None => parking_lot::MutexGuard::unlocked(&mut table, || {
-            sweep::make_way_for(&layout)?;
-            located.export().map(std::sync::Arc::new)
-        })?,
+        None => {
+            sweep::make_way_for(&mut table, &layout)?;
+            MutexGuard::unlocked(&mut table, || located.export(ticket.serial).map(Arc::new))?
+        }
     };
     // Under the lock, so that teardown either sees this registration or prevents it.
     life::check()?;
-    let new = || Site { allocation, serials: HashSet::new(), automatic: None };
+    let new = || Site { allocation, serials: SmallVec::new(), automatic: None };
     let site = table.sites.entry(site_key(&layout)).or_insert_with(new);
     if range.is_none() {
         match &site.automatic {
-            Some(made_meanwhile) => return Ok(made_meanwhile.clone()),
-            None => site.automatic = Some(key.clone()),
+            Some(made_meanwhile) => return Ok(RemoteKey::clone(made_meanwhile)),
+            None => site.automatic = Some(Box::new(key.clone())),
         }
     }
-    site.serials.insert(ticket.serial);
     let record = Record {
         allocation: site.allocation.clone(),
+        place: site.serials.len(),
         address,
         len,
         automatic: range.is_none(),
@@ -98,6 +101,7 @@ fn add(located: Located, range: Option<(u64, u64)>) -> Result<RemoteKey> {
         announce: false,
         owner: None,
     };
+    site.serials.push(ticket.serial);
     table.records.insert(ticket.serial, record);
     Ok(key)
 }

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use parking_lot::MutexGuard;
+
 use super::allocation::Allocation;
 use super::table::{Site, TABLE, Table};
 use crate::handle::Layout;
@@ -56,9 +58,8 @@ pub fn keep_going(table: &mut Table) {
     });
 }
 
-/// Revokes the registrations whose memory `new` has taken the place of.
-pub fn make_way_for(new: &Layout) -> Result<()> {
-    let mut table = TABLE.lock();
+/// Revokes the registrations whose memory `new` has taken the place of. It may unlock for a while.
+pub fn make_way_for(table: &mut MutexGuard<Table>, new: &Layout) -> Result<()> {
     let before_end = table.sites.range(..(new.base + new.len, [0; 2])).rev();
     let overlapped: Vec<_> = before_end
         .map(|(_, site)| &site.allocation)
@@ -67,20 +68,16 @@ pub fn make_way_for(new: &Layout) -> Result<()> {
         .cloned()
         .collect();
     // Memory that no peer maps and that nothing overlaps is found by no other check.
-    let crowded = table.sites.len() >= table.collect_at.max(1024);
-    if crowded {
+    if table.sites.len() >= table.collect_at.max(1024) {
         table.collect_at = usize::MAX;
-    }
-    drop(table);
-    if crowded {
-        let collected = revoke_freed(allocations(|site| site.automatic.is_some()));
-        let mut table = TABLE.lock();
+        let collect = || revoke_freed(allocations(|site| site.automatic.is_some()));
+        let collected = MutexGuard::unlocked(table, collect);
         table.collect_at = 2 * table.sites.len();
         collected?;
     }
     for old in overlapped {
-        if !old.is_current_under(new)? {
-            TABLE.lock().revoke_site(&old.layout);
+        if !MutexGuard::unlocked(table, || old.is_current_under(new))? {
+            table.revoke_site(&old.layout);
         }
     }
     Ok(())

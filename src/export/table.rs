@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use hashbrown::{HashMap, HashSet};
 use parking_lot::{Condvar, Mutex};
+use smallvec::SmallVec;
 
 use super::allocation::Allocation;
 use crate::handle::Layout;
@@ -42,13 +43,15 @@ pub fn site_key(layout: &Layout) -> SiteKey {
 
 pub struct Site {
     pub allocation: Arc<Allocation>,
-    pub serials: HashSet<u64>,
+    pub serials: SmallVec<[u64; 2]>,
     /// The key of the registration that `key_for` keeps.
-    pub automatic: Option<RemoteKey>,
+    pub automatic: Option<Box<RemoteKey>>,
 }
 
 pub struct Record {
     pub allocation: Arc<Allocation>,
+    /// Where it is among its site's serials, until it is revoked.
+    pub place: usize,
     pub address: u64,
     pub len: u64,
     pub automatic: bool,
@@ -84,11 +87,14 @@ impl Table {
             for &(token, grant) in &record.holders {
                 by_client.entry(token).or_default().push(grant);
             }
-            let key = site_key(&record.allocation.layout);
+            let (key, place) = (site_key(&record.allocation.layout), record.place);
             if let std::collections::btree_map::Entry::Occupied(mut site) = self.sites.entry(key) {
-                site.get_mut().serials.remove(&serial);
-                site.get_mut().automatic.take_if(|_| record.automatic);
-                if site.get().serials.is_empty() {
+                let Site { serials, automatic, .. } = site.get_mut();
+                automatic.take_if(|_| record.automatic);
+                serials.swap_remove(place);
+                if let Some(moved) = serials.get(place) {
+                    self.records.entry(*moved).and_modify(|moved| moved.place = place);
+                } else if serials.is_empty() {
                     site.remove();
                 }
             }

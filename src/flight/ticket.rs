@@ -17,7 +17,7 @@ use crate::{Mapping, PeerId, Result, life};
 pub struct Ticket(Option<Arc<Flight>>);
 
 impl Ticket {
-    #[inline]
+    #[inline(always)]
     pub fn new(device: usize) -> Result<Self> {
         hangar::take(device).map(|flight| Self(Some(flight)))
     }
@@ -28,7 +28,7 @@ impl Ticket {
     }
 
     /// Opens the hold of a flight that is on the ground.
-    #[inline]
+    #[inline(always)]
     pub fn board(&self) -> Boarding<'_> {
         let flight = self.flight();
         let mut hold = flight.hold.lock();
@@ -75,7 +75,7 @@ impl Ticket {
 }
 
 impl Drop for Ticket {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let Some(flight) = self.0.take() else { return };
         if life::is(life::FORKED) {
@@ -158,7 +158,7 @@ impl<'a> Boarding<'a> {
 }
 
 impl Drop for Boarding<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if !self.flight.flying.load(Acquire) {
             self.hold.leases.clear();

@@ -140,7 +140,7 @@ impl Entry {
         (self.state.load(Relaxed) as u32 >> DEVICE_SHIFT) as usize
     }
 
-    /// Makes an unused entry live. `account` must outlive every lease on it.
+    /// Makes an unused entry live, with [`REPORT_IDLE`]. `account` must outlive every lease on it.
     pub fn publish(&self, name: &Name, view: View, account: &Account) {
         self.secret[0].store(name.secret[0], Relaxed);
         self.secret[1].store(name.secret[1], Relaxed);
@@ -148,7 +148,7 @@ impl Entry {
         self.address.store(view.address, Relaxed);
         self.len.store(view.len, Relaxed);
         self.ptr.store(view.ptr, Relaxed);
-        self.state.store(u64::from(self.number()) << 32 | name.state, SeqCst);
+        self.state.store(u64::from(self.number()) << 32 | name.state | REPORT_IDLE, SeqCst);
     }
 
     /// A guess, made without a lease, that spares other entries a write.

@@ -72,16 +72,23 @@ impl<M, G: Granted> State<M, G> {
         }
     }
 
+    /// For an entry that has just been set aside.
+    fn is_held(&mut self, number: u32) -> bool {
+        let leased = self.lanes.is_leased(self.entries[number as usize].0);
+        self.in_doubt.extend(leased.then_some(number));
+        leased
+    }
+
     /// Evicts a live entry if it has no lease, and otherwise parks it.
     pub(super) fn try_evict(&mut self, number: u32) -> bool {
         let entry = self.entries[number as usize].0;
         self.set_aside(number, Place::Parked);
         // The first look spares the hits on a busy entry from ever finding it not live.
-        if self.lanes.is_leased(entry) {
+        if self.is_held(number) {
             return false;
         }
         entry.clear(LIVE);
-        if self.lanes.is_leased(entry) {
+        if self.is_held(number) {
             entry.set(LIVE);
             return false;
         }
@@ -116,7 +123,7 @@ impl<M, G: Granted> State<M, G> {
             }
             Cause::Released => {}
         }
-        let idle = !self.lanes.is_leased(entry);
+        let idle = !self.is_held(number);
         if idle {
             self.remove(number);
             done.idle += 1;

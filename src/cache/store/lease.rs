@@ -2,26 +2,32 @@
 //!
 //! A reader counts its lease, then reads the entry's state. The store changes the state, then reads
 //! the counts. All four steps are `SeqCst`, so at least one of the two sees the other.
+//!
+//! Most leases have a counter to themselves, and end with a plain store, which halves the cost of a
+//! hit. Such an end and the store can miss each other. That can only delay a close, and the store
+//! makes up for it by looking again a little later.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use hashbrown::HashSet;
 
 use super::entry::{Account, Entry, REPORT_IDLE};
-use crate::sync::{AtomicU64, AtomicUsize, LANE_WIDTH, LANES};
+use crate::sync::{AtomicU64, AtomicUsize, LANE_WIDTH, LANES, store_then_load};
 
 /// A counter holds an entry's address above this many bits of count.
-const COUNT_BITS: u32 = 22;
+const COUNT_BITS: u32 = 21;
 const COUNT: u64 = (1 << COUNT_BITS) - 1;
+/// The counter is one lease's own, and nothing else writes to it.
+const SOLE: u64 = 1 << 63;
 
 pub struct Lanes {
     taken: AtomicUsize,
     lanes: [Lane; LANES],
 }
 
-/// An entry has one possible counter in each lane, chosen by its address.
+/// An entry's address picks one pair of counters in each lane: one for a sole lease, one for more.
 #[repr(align(128))]
-struct Lane([AtomicU64; LANE_WIDTH]);
+struct Lane([[AtomicU64; 2]; LANE_WIDTH]);
 
 /// Keeps an entry from closing. It may move to another thread, and must be ended by hand.
 #[must_use]
@@ -35,10 +41,21 @@ fn tag(entry: &Entry) -> u64 {
     (std::ptr::from_ref(entry) as u64 / 64) << COUNT_BITS
 }
 
+/// The tag of the entry whose leases a counter holds, if it holds any.
+fn leased_tag(counter: &AtomicU64) -> Option<u64> {
+    let value = counter.load(SeqCst);
+    (value & COUNT != 0).then_some(value & !(SOLE | COUNT))
+}
+
+impl Lane {
+    const fn new() -> Self {
+        Self([const { [AtomicU64::new(0), AtomicU64::new(0)] }; LANE_WIDTH])
+    }
+}
+
 impl Lanes {
     pub const fn new() -> Self {
-        let lanes = [const { Lane([const { AtomicU64::new(0) }; LANE_WIDTH]) }; LANES];
-        Self { taken: AtomicUsize::new(0), lanes }
+        Self { taken: AtomicUsize::new(0), lanes: [const { Lane::new() }; LANES] }
     }
 
     /// A lane for a thread that has none.
@@ -51,14 +68,19 @@ impl Lanes {
     }
 
     #[inline(always)]
-    fn counter(&self, lane: usize, entry: &Entry) -> &AtomicU64 {
+    fn counters(&self, lane: usize, entry: &Entry) -> &[AtomicU64; 2] {
         &self.lanes[lane % LANES].0[(tag(entry) >> COUNT_BITS) as usize % LANE_WIDTH]
     }
 
     /// Counts a lease, whatever state the entry is in. `lane` is from [`Lanes::take`].
     #[inline(always)]
     pub fn lease(&'static self, lane: usize, entry: &'static Entry) -> Lease {
-        let counter = self.counter(lane, entry);
+        let [sole, counter] = self.counters(lane, entry);
+        if sole.load(Relaxed) == 0
+            && sole.compare_exchange(0, SOLE | tag(entry) | 1, SeqCst, Relaxed).is_ok()
+        {
+            return Lease { entry, counter: sole };
+        }
         let old = counter.load(Relaxed);
         let count = old & COUNT;
         let usable = count == 0 || (old - count == tag(entry) && count < COUNT);
@@ -71,18 +93,14 @@ impl Lanes {
     }
 
     pub fn is_leased(&self, entry: &Entry) -> bool {
-        entry.overflow.load(SeqCst) != 0
-            || (0..self.in_use()).any(|lane| {
-                let value = self.counter(lane, entry).load(SeqCst);
-                value & !COUNT == tag(entry) && value & COUNT != 0
-            })
+        let mut counters = (0..self.in_use()).flat_map(|lane| self.counters(lane, entry));
+        entry.overflow.load(SeqCst) != 0 || counters.any(|c| leased_tag(c) == Some(tag(entry)))
     }
 
     /// [`Lanes::is_leased`] for many entries, at one pass over the lanes.
     pub fn snapshot(&self) -> impl Fn(&Entry) -> bool + use<> {
-        let values = self.lanes[..self.in_use()].iter().flat_map(|lane| &lane.0);
-        let values = values.map(|counter| counter.load(SeqCst)).filter(|value| value & COUNT != 0);
-        let tags: HashSet<u64> = values.map(|value| value & !COUNT).collect();
+        let counters = self.lanes[..self.in_use()].iter().flat_map(|lane| lane.0.as_flattened());
+        let tags: HashSet<u64> = counters.filter_map(leased_tag).collect();
         move |entry| entry.overflow.load(SeqCst) != 0 || tags.contains(&tag(entry))
     }
 }
@@ -100,7 +118,11 @@ impl Lease {
     /// Takes a reference so that a `Drop` can call it; it must be called once only.
     #[inline(always)]
     pub fn end(&self) -> Option<&'static Entry> {
+        let report = || self.entry.has(REPORT_IDLE).then_some(self.entry);
+        if self.counter.load(Relaxed) & SOLE != 0 {
+            return store_then_load(|| self.counter.store(0, Release), report);
+        }
         self.counter.fetch_sub(1, SeqCst);
-        self.entry.has(REPORT_IDLE).then_some(self.entry)
+        report()
     }
 }

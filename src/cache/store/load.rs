@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::books::{Place, Record, Shelf};
-use super::entry::{Entry, Name, REPORT_IDLE, View};
+use super::entry::{Entry, Name, View};
 use super::imports::Pin;
 use super::{Cause, Closer, Granted, Lease, State, Store};
 use crate::sync::{Deadline, Wait};
@@ -188,9 +188,7 @@ impl<M, G: Granted> Loader<M, G> {
         state.meet_limits(shelf);
         let fits = state.books.get(&shelf).is_some_and(|books| !books.is_over_limit());
         if keep_idle && fits {
-            state.put_on_ring(number)
-        } else {
-            entry.set(REPORT_IDLE)
+            state.put_on_ring(number);
         }
         lease
     }

@@ -17,6 +17,7 @@ mod load;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 use std::time::Instant;
 
 use hashbrown::HashMap;
@@ -55,6 +56,8 @@ pub struct Chores {
     pub close_doomed: Box<dyn Fn() + Send + Sync>,
     /// Have some thread call [`Store::expire`] in a quarter of the shelf's idle time.
     pub expire: Box<dyn Fn(Arc<Shelf>) + Send + Sync>,
+    /// Have some thread call [`Store::look_again`], once the leases that are ending now have ended.
+    pub look_again: Box<dyn Fn(Vec<u32>) + Send + Sync>,
     /// Wait for the work that a device had queued at some moment. False if it may still run.
     pub drain: fn(usize, Instant) -> bool,
 }
@@ -86,6 +89,8 @@ struct State<M: 'static, G: Granted> {
     /// Taken from `doomed`, and not yet closed.
     closing: usize,
     to_expire: Vec<Arc<Shelf>>,
+    /// Found leased just after being set aside, so their last lease may end without a word.
+    in_doubt: Vec<u32>,
 }
 
 /// What is left of an entry. The import goes first, so the exporter hears only after the close.
@@ -143,6 +148,7 @@ impl<M, G: Granted> Store<M, G> {
             doomed: VecDeque::new(),
             closing: 0,
             to_expire: Vec::new(),
+            in_doubt: Vec::new(),
         };
         Self { lanes, state: Mutex::new(state), changed: Condvar::new(), chores }
     }
@@ -151,12 +157,16 @@ impl<M, G: Granted> Store<M, G> {
     fn finish(&self, mut state: Locked<M, G>, closer: Closer) {
         let mut retired = std::mem::take(&mut state.retired);
         let to_expire = std::mem::take(&mut state.to_expire);
+        let in_doubt = std::mem::take(&mut state.in_doubt);
         let defer = closer == Closer::Background && !retired.is_empty();
         if defer {
             state.doomed.extend(retired.drain(..));
         }
         drop(state);
         to_expire.into_iter().for_each(&self.chores.expire);
+        if !in_doubt.is_empty() {
+            (self.chores.look_again)(in_doubt);
+        }
         if defer {
             (self.chores.close_doomed)();
         }
@@ -186,6 +196,7 @@ impl<M, G: Granted> Store<M, G> {
     /// Follows a [`Lease::end`] that returned `entry`. By now that may be any entry, or unused.
     pub fn lease_ended(&self, entry: &Entry, closer: Closer) {
         // Of several leases that end together, at least the last sees no other.
+        fence(Ordering::SeqCst);
         if self.lanes.is_leased(entry) {
             return;
         }
@@ -194,5 +205,12 @@ impl<M, G: Granted> Store<M, G> {
         let was_draining = state.settle(entry.number()) == Some(Place::Draining);
         let is_slow = was_draining || state.retired.iter().any(|retired| retired.busy.is_some());
         self.finish(state, if is_slow { Closer::Background } else { closer });
+    }
+
+    /// Sees to those of these entries whose last lease has ended without a word.
+    pub fn look_again(&self, entries: Vec<u32>) {
+        let mut state = self.state.lock();
+        entries.into_iter().for_each(|number| _ = state.settle(number));
+        self.finish(state, Closer::Background);
     }
 }

@@ -12,7 +12,7 @@ use crate::store::{
     self, Arrival, Cause, Choice, Chores, Claim, Closer, Footprint, Found, ImportId, Lanes, Lease,
     Name, Shelf, View,
 };
-use crate::sync::switch;
+use crate::sync::{await_late_stores, switch};
 use crate::{Kind, Limits, PeerId, Result};
 
 type Store = store::Store<Memory, Grant>;
@@ -59,13 +59,22 @@ impl Importer {
         let lanes = Box::leak(Box::new(Lanes::new()));
         let threads = Arc::<Mutex<Vec<_>>>::default();
         let made = Arc::new(OnceLock::<&'static Store>::new());
-        let (closers, known) = (threads.clone(), made.clone());
-        let close_doomed = Box::new(move || {
+        let (workers, known) = (threads.clone(), made.clone());
+        let later = move |chore: Box<dyn FnOnce(&Store) + Send>| {
             let store = *known.get().unwrap();
-            let closer = thread::spawn(move || store.close_doomed(|| true));
-            closers.lock().unwrap().push(closer);
+            let worker = thread::spawn(move || chore(store));
+            workers.lock().unwrap().push(worker);
+        };
+        let soon = later.clone();
+        let close_doomed = Box::new(move || soon(Box::new(|store| store.close_doomed(|| true))));
+        let look_again = Box::new(move |entries| {
+            later(Box::new(|store| {
+                await_late_stores();
+                store.look_again(entries);
+            }));
         });
-        let chores = Chores { close_doomed, expire: Box::new(drop), drain: |_, _| true };
+        let chores =
+            Chores { close_doomed, expire: Box::new(drop), look_again, drain: |_, _| true };
         let store = *made.get_or_init(|| Box::leak(Box::new(Store::new(lanes, chores))));
         let shelf = store.add_shelf(1, Limits { max_regions, max_bytes: u64::MAX });
         Self { driver: Driver::default(), store, shelf, lanes, threads }

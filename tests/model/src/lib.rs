@@ -1,7 +1,7 @@
 //! Compiles the library's own `cache::store` against shuttle, and runs it under many schedules.
 //!
 //! Shuttle interleaves steps but never reorders memory, so this checks the protocol, and not that
-//! each atomic has a strong enough ordering.
+//! each atomic has a strong enough ordering. The one reordering that the store allows is modelled.
 
 #![cfg(test)]
 

@@ -71,8 +71,8 @@ fn leases_that_share_or_overflow_a_lane_are_all_counted() {
         importer.touch(B).unwrap();
         for (first, second) in [(A, B), (B, A)] {
             importer.spawn(move |importer| {
-                let (first, _second) =
-                    (importer.map(first).unwrap(), importer.map(second).unwrap());
+                let [first, _second, _third] =
+                    [first, second, first].map(|key| importer.map(key).unwrap());
                 drop(first);
             });
         }

@@ -11,12 +11,29 @@ use crate::{Error, PeerId, Result};
 
 /// A third thread shares a lane.
 pub const LANES: usize = 2;
-/// A second entry overflows a lane.
+/// A third lease may overflow a lane.
 pub const LANE_WIDTH: usize = 1;
 
 /// Lets any thread run next.
 pub fn switch() {
     shuttle::thread::sleep(Duration::ZERO);
+}
+
+shuttle::lazy_static! {
+    static ref LATE_STORES: shuttle::sync::RwLock<()> = Default::default();
+}
+
+/// In the worst order that a processor may choose.
+pub fn store_then_load<T>(store: impl FnOnce(), load: impl FnOnce() -> T) -> T {
+    let _late = LATE_STORES.read().unwrap();
+    let loaded = load();
+    store();
+    loaded
+}
+
+/// Stands for the time in which every such store that has begun is seen.
+pub fn await_late_stores() {
+    drop(LATE_STORES.write().unwrap());
 }
 
 // Shuttle's own atomics are many times larger, and the store never frees its entries.
