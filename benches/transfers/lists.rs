@@ -138,7 +138,7 @@ fn shuffled(count: usize, limit: usize, seed: u64) -> Vec<u32> {
     all
 }
 
-fn read(
+pub fn read(
     keys: &[Key],
     blocks: impl IntoIterator<Item = impl std::borrow::Borrow<Block>>,
 ) -> Transfer {

@@ -1,6 +1,6 @@
 //! The calls around a transfer, one at a time.
 
-use cuda_ipc_cache::{Kind, Mailbox, Notifier, PeerAddress, Post};
+use cuda_ipc_cache::{Block, Kind, Mailbox, Notifier, PeerAddress, Post};
 use testkit::timing::{Figure, nanos, row, table};
 use testkit::{
     Held, HostStream, InContext, Key, Memory, PATIENCE, Process, World, cache, eventually, hold,
@@ -27,8 +27,30 @@ pub fn run() {
     });
     row("one-shot read of 4096 B", &[&now]);
     row("the same, after a stream", &[&after]);
+    for threads in [1, 2] {
+        let time = importer.run((shared.key.clone(), threads), one_block);
+        row(&format!("prepare, post and wait for 4096 B, {threads} at once"), &[&time]);
+    }
     row("map and release_after", &[&importer.run(shared.key, release_after)]);
     row("notification there and back", &[&round_trip(&importer, &exporter)]);
+}
+
+fn one_block((key, threads): (Key, usize)) -> Figure {
+    let time = || {
+        let (local, _context) = (Memory::new(Kind::Legacy, 0, LEN), InContext::of(0));
+        let block = Block { local_ptr: local.ptr, remote_offset: 0, len: LEN as u64, key_index: 0 };
+        Figure::measure(31, 4096, || {
+            for _ in 0..4096 {
+                let transfer = crate::lists::read(std::slice::from_ref(&key), [block]);
+                transfer.post(Post::now()).unwrap();
+                transfer.wait(PATIENCE).unwrap();
+            }
+        })
+    };
+    std::thread::scope(|scope| {
+        (1..threads).for_each(|_| _ = scope.spawn(time));
+        time()
+    })
 }
 
 /// Each burst is let land before the next, as the work on a stream would pace it.

@@ -8,6 +8,7 @@ mod store;
 mod upkeep;
 mod working_set;
 
+use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
 pub use mapping::Mapping;
@@ -36,6 +37,8 @@ pub struct RegionCache {
     _open: Arc<Open>,
 }
 
+static GLOBAL: OnceLock<RegionCache> = OnceLock::new();
+
 /// Shared by the clones of a cache, but not by the work that it has started.
 struct Open(u64);
 
@@ -56,7 +59,6 @@ impl RegionCache {
     /// The process's own cache, with the limits of its [`Config`](crate::Config).
     #[inline]
     pub fn global() -> Result<&'static Self> {
-        static GLOBAL: OnceLock<RegionCache> = OnceLock::new();
         cleanup::enter()?;
         Ok(GLOBAL.get_or_init(|| Self::new(life::config().limits)))
     }
@@ -64,6 +66,13 @@ impl RegionCache {
     /// A new, empty cache.
     pub fn with_limits(limits: Limits) -> Result<Self> {
         cleanup::enter().map(|()| Self::new(limits))
+    }
+
+    /// A clone that costs nothing for the global cache, whose counts all threads would contend for.
+    #[inline]
+    pub(crate) fn retain(&self) -> Cow<'static, Self> {
+        let global = GLOBAL.get().filter(|global| Arc::ptr_eq(&global.shelf, &self.shelf));
+        global.map_or_else(|| Cow::Owned(self.clone()), Cow::Borrowed)
     }
 
     fn new(limits: Limits) -> Self {

@@ -1,15 +1,12 @@
 //! The flights and streams of each device that are free for reuse.
 
-use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering::AcqRel};
 
 use parking_lot::Mutex;
 
-use super::Flight;
+use super::{Flight, Stands};
 use crate::ctx::{Context, OwnedStream};
-use crate::sync::LANES;
-use crate::{Result, cache, life};
+use crate::{Result, life};
 
 const MAX_FREE: usize = 1024;
 /// Flights share streams only once more than this many have been in the air together.
@@ -23,26 +20,8 @@ struct Hangar {
 }
 
 static HANGARS: Mutex<Vec<Hangar>> = Mutex::new(Vec::new());
-
-/// Room for one free flight of any device. It holds null, or a pointer from `Arc::into_raw`.
-#[repr(align(64))]
-struct Stand(AtomicPtr<Flight>);
-
-static STANDS: [Stand; LANES] = [const { Stand(AtomicPtr::new(ptr::null_mut())) }; LANES];
-
-impl Stand {
-    #[inline(always)]
-    fn of_this_thread() -> &'static Self {
-        &STANDS[cache::lane() % LANES]
-    }
-
-    #[inline(always)]
-    fn swap(&self, flight: Option<Arc<Flight>>) -> Option<Arc<Flight>> {
-        let old = self.0.swap(flight.map_or(ptr::null(), Arc::into_raw).cast_mut(), AcqRel);
-        // SAFETY: the swap has made this thread the owner of the reference that the stand held.
-        (!old.is_null()).then(|| unsafe { Arc::from_raw(old) })
-    }
-}
+/// Flights of any device.
+static STANDS: Stands<Arc<Flight>> = Stands::new();
 
 fn of(hangars: &mut Vec<Hangar>, device: usize) -> &mut Hangar {
     if hangars.len() <= device {
@@ -53,7 +32,7 @@ fn of(hangars: &mut Vec<Hangar>, device: usize) -> &mut Hangar {
 
 #[inline(always)]
 pub fn take(device: usize) -> Result<Arc<Flight>> {
-    match Stand::of_this_thread().swap(None) {
+    match STANDS.swap(None) {
         Some(flight)
             if flight.event.context.ordinal == device && !flight.event.context.is_forgotten() =>
         {
@@ -75,16 +54,15 @@ fn take_from_hangar(device: usize, unfit: Option<Arc<Flight>>) -> Result<Arc<Fli
     Flight::new(&Context::of(device)?).map(Arc::new)
 }
 
-/// Like [`put_back`], where this thread's next [`take`] finds it with no lock.
+/// Like [`put_back`], where this thread's next [`take`] finds it first.
 #[inline(always)]
 pub fn keep_at_hand(flight: Arc<Flight>) {
-    let stand = Stand::of_this_thread();
-    if let Some(earlier) = stand.swap(Some(flight)) {
+    if let Some(earlier) = STANDS.swap(Some(flight)) {
         put_back(earlier);
     }
     // Teardown sets the flag and then empties the stands, so one of the two finds the flight.
     if life::is(life::SHUT_DOWN) {
-        stand.swap(None);
+        STANDS.swap(None);
     }
 }
 
@@ -122,7 +100,7 @@ pub fn stream(context: &Arc<Context>) -> Result<Arc<OwnedStream>> {
 
 /// Destroys what is free on one device, or on all.
 pub fn forget(device: Option<usize>) {
-    STANDS.iter().filter_map(|stand| stand.swap(None)).for_each(put_back);
+    STANDS.take_all().for_each(put_back);
     let mut hangars = HANGARS.lock();
     let chosen = hangars.iter_mut().enumerate().filter(|(i, _)| device.is_none_or(|d| d == *i));
     let emptied: Vec<_> = chosen.map(|(_, hangar)| std::mem::take(hangar)).collect();

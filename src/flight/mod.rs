@@ -7,6 +7,7 @@ mod hangar;
 mod milestone;
 mod poller;
 mod release;
+mod stands;
 mod ticket;
 
 use std::any::Any;
@@ -16,16 +17,16 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::Waker;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 pub use hangar::forget;
 pub use milestone::Milestone;
 pub use poller::land_all;
+pub use stands::Stands;
 pub use ticket::{Boarding, Ticket};
 
 use crate::cache::Closer;
 use crate::ctx::{Context, GpuEvent, OwnedStream, PinnedWords, Relaxed};
 use crate::driver;
+use crate::os::latch::Latch;
 use crate::os::worker::{self, Workers};
 use crate::peer::Permit;
 use crate::watchdog::slot::{Class, OwnedSlot};
@@ -33,6 +34,9 @@ use crate::{Error, Event, Mapping, Result, events, life};
 
 /// Keeps the host's memory allocated.
 pub type Guard = Arc<dyn Any + Send + Sync>;
+
+/// How a flight's work went. Boxed, so that success is passed on in a register.
+pub type Outcome = Result<(), Box<Error>>;
 
 /// A guard's destructor is the host's code, and may block.
 static DROPPERS: Workers = Workers::new("cic-drop", 1);
@@ -45,7 +49,7 @@ pub struct Flight {
     abandoned: AtomicBool,
     /// Where it is in the poller's list, under that list's lock.
     place: AtomicUsize,
-    hold: Mutex<Hold>,
+    hold: Latch<Hold>,
     slot: OwnedSlot,
 }
 
@@ -80,14 +84,14 @@ impl Flight {
             flying: AtomicBool::new(false),
             abandoned: AtomicBool::new(false),
             place: AtomicUsize::new(0),
-            hold: Mutex::default(),
+            hold: Latch::default(),
             slot: OwnedSlot::new(Class::Other),
         })
     }
 
     /// Lands the flight if its work is done. Once it is on the ground, says how that work went.
     #[inline(always)]
-    fn try_land(&self, closer: Closer, patience: Option<Duration>) -> Option<Result<()>> {
+    fn try_land(&self, closer: Closer, patience: Option<Duration>) -> Option<Outcome> {
         let mut hold = match self.hold.try_lock() {
             Some(hold) => hold,
             None if !self.flying.load(Acquire) => self.hold.lock(),
@@ -159,8 +163,8 @@ fn wake(waker: Option<Waker>) {
 
 impl Hold {
     #[inline(always)]
-    fn outcome(&self) -> Result<()> {
-        self.failure.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    fn outcome(&self) -> Outcome {
+        self.failure.as_ref().map_or(Ok(()), |error| Err(Box::new(error.clone())))
     }
 
     #[inline]

@@ -5,12 +5,11 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::Waker;
 use std::time::Duration;
 
-use parking_lot::MutexGuard;
-
-use super::{Flight, Guard, Hold, hangar, poller};
+use super::{Flight, Guard, Hold, Outcome, hangar, poller};
 use crate::cache::Closer;
 use crate::ctx::{GpuEvent, Stream};
 use crate::driver::{self, RawStream};
+use crate::os::latch::LatchGuard;
 use crate::{Mapping, PeerId, Result, life};
 
 /// The use of one flight. Dropped while the GPU works, it leaves the flight to the poller.
@@ -40,7 +39,7 @@ impl Ticket {
     /// `None` while the GPU works. After that, how it went. If another thread is asking the driver,
     /// its answer is waited for with this much patience.
     #[inline]
-    pub fn poll(&self, patience: Option<Duration>) -> Option<Result<()>> {
+    pub fn poll(&self, patience: Option<Duration>) -> Option<Outcome> {
         self.flight().try_land(Closer::Caller, patience)
     }
 
@@ -49,7 +48,7 @@ impl Ticket {
     pub fn hold_back(&self, stream: Stream) -> Result<()> {
         let flight = self.flight();
         flight.event.hold_back(stream)?;
-        flight.hold.lock().outcome()
+        flight.hold.lock().outcome().map_err(|error| *error)
     }
 
     /// Replaces the guard of a flight in the air.
@@ -91,7 +90,7 @@ impl Drop for Ticket {
 /// A flight that is being loaded. If it does not depart, all that was put in is let go.
 pub struct Boarding<'a> {
     flight: &'a Arc<Flight>,
-    pub hold: MutexGuard<'a, Hold>,
+    pub hold: LatchGuard<'a, Hold>,
 }
 
 impl<'a> Boarding<'a> {
@@ -128,7 +127,7 @@ impl<'a> Boarding<'a> {
         (0..looks).any(|_| self.flight.is_over(&mut self.hold)).then(|| {
             self.hold.end_leases(Closer::Caller);
             self.hold.announce();
-            self.hold.outcome()
+            self.hold.outcome().map_err(|error| *error)
         })
     }
 
@@ -141,7 +140,7 @@ impl<'a> Boarding<'a> {
         slot.set_peer(self.hold.leases.first().map_or(PeerId::NONE, Mapping::exporter));
         slot.begin(&"a transfer");
         self.depart();
-        outcome
+        outcome.map_err(|error| *error)
     }
 
     /// Departs with the event already recorded.

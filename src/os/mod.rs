@@ -1,7 +1,8 @@
-//! Threads, fds and queues that leave the host undisturbed.
+//! Threads, fds, locks and queues that leave the host undisturbed.
 
 pub mod fd;
 pub mod inbox;
+pub mod latch;
 pub mod worker;
 
 use rustix::rand::{GetRandomFlags, getrandom};

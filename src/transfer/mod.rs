@@ -7,14 +7,12 @@ mod once;
 mod plan;
 mod post;
 
-use std::borrow::Borrow;
+use std::borrow::{Borrow, Cow};
 use std::future::{Future, IntoFuture};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
 use std::time::Duration;
-
-use parking_lot::Mutex;
 
 pub use blocks::{Block, Layer, MAX_BLOCKS, Pages, Strided};
 use kernel::Kernel;
@@ -24,6 +22,7 @@ pub use post::Post;
 
 use crate::ctx::{AsStream, Context};
 use crate::flight::{Guard, Ticket};
+use crate::os::latch::Latch;
 use crate::watchdog::alarm;
 use crate::{Error, RegionCache, RemoteKey, Result, driver, life};
 
@@ -94,12 +93,12 @@ pub enum CopyMethod {
 /// # Ok::<(), cuda_ipc_cache::Error>(())
 /// ```
 pub struct Transfer {
-    cache: RegionCache,
+    cache: Cow<'static, RegionCache>,
     op: Op,
     device: usize,
     kernel: Option<Arc<Kernel>>,
     guard: Option<Guard>,
-    state: Mutex<State>,
+    state: Latch<State>,
 }
 
 struct State {
@@ -111,7 +110,8 @@ struct State {
 enum Progress {
     NotPosted,
     Flying(Ticket),
-    Over(Result<()>),
+    Done,
+    Failed(Box<Error>),
 }
 
 impl Progress {
@@ -120,15 +120,15 @@ impl Progress {
         self.poll_with(None)
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_with(&mut self, patience: Option<Duration>) -> Result<bool> {
         if let Self::Flying(ticket) = self {
             let Some(outcome) = ticket.poll(patience) else { return Ok(false) };
-            *self = Self::Over(outcome);
+            *self = outcome.map_or_else(Self::Failed, |()| Self::Done);
         }
         match self {
-            Self::Over(Ok(())) => Ok(true),
-            Self::Over(Err(error)) => Err(error.clone()),
+            Self::Done => Ok(true),
+            Self::Failed(error) => Err(Error::clone(error)),
             _ => Err(Error::InvalidArgument("the transfer has not been posted".into())),
         }
     }
@@ -152,10 +152,11 @@ impl Transfer {
         blocks: impl IntoIterator<Item = impl Borrow<Block>>,
     ) -> Result<Self> {
         life::check()?;
-        let mut plan = Plan::take();
-        plan.fill((cache, device), keys, blocks.into_iter().map(|block| *block.borrow()))?;
-        let state = Mutex::new(State { plan: Some(plan), progress: Progress::NotPosted });
-        Ok(Self { cache: cache.clone(), op, device, kernel: None, guard: None, state })
+        let blocks = blocks.into_iter().map(|block| *block.borrow());
+        let mut plan = Plan::take(blocks.size_hint().1);
+        plan.fill((cache, device), keys, blocks)?;
+        let state = Latch::new(State { plan: Some(plan), progress: Progress::NotPosted });
+        Ok(Self { cache: cache.retain(), op, device, kernel: None, guard: None, state })
     }
 
     /// Chooses the method for later posts, and returns the one that they will use. That is
@@ -221,7 +222,7 @@ impl Transfer {
         (*progress, outcome) = match departed {
             Ok((ticket, queued)) => (Progress::Flying(ticket), queued),
             // So that a wait cannot take the last post's success for this one's.
-            Err(error) => (Progress::Over(Err(error.clone())), Err(error)),
+            Err(error) => (Progress::Failed(Box::new(error.clone())), Err(error)),
         };
         outcome
     }

@@ -76,6 +76,6 @@ impl RegionCache {
         }
         // Its error is the flight's outcome too, which comes once the GPU is done.
         let _ = boarding.depart_watched();
-        wait_for(timeout, || ticket.poll(None).transpose().map(|done| done.is_some()))
+        wait_for(timeout, || Ok(ticket.poll(None).transpose().map_err(|error| *error)?.is_some()))
     }
 }

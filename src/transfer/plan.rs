@@ -6,12 +6,16 @@ use parking_lot::Mutex;
 
 use super::blocks::{Block, MAX_BLOCKS};
 use super::local::Locals;
+use crate::flight::Stands;
 use crate::{Error, Mapping, RegionCache, RemoteKey, Result};
 
 /// Plans are reused, because the page faults of new columns would cost more than filling them.
 #[allow(clippy::vec_box, reason = "a plan moves in and out by pointer")]
 static SPARE: Mutex<Vec<Box<Plan>>> = Mutex::new(Vec::new());
 const MAX_SPARE: usize = 64;
+/// Plans with room for no more than [`SMALL`] copies and keys.
+static AT_HAND: Stands<Box<Plan>> = Stands::new();
+const SMALL: usize = 1024;
 /// Room for copies over all the spare plans: 56 MiB.
 const MAX_SPARE_COPIES: usize = 1 << 21;
 
@@ -62,19 +66,29 @@ pub struct Copies<'a> {
 
 impl Plan {
     #[inline]
-    pub fn take() -> Box<Self> {
-        SPARE.lock().pop().unwrap_or_default()
+    pub fn take(most_copies: Option<usize>) -> Box<Self> {
+        if most_copies.is_none_or(|copies| copies > SMALL) {
+            return SPARE.lock().pop().or_else(|| AT_HAND.swap(None)).unwrap_or_default();
+        }
+        let spare = || SPARE.lock().pop_if(|plan| plan.room() <= SMALL);
+        AT_HAND.swap(None).or_else(spare).unwrap_or_default()
     }
 
     #[inline]
     pub fn put_back(mut self: Box<Self>) {
         self.used.clear();
+        let left = if self.room() <= SMALL { AT_HAND.swap(Some(self)) } else { Some(self) };
+        let Some(plan) = left else { return };
         let mut spare = SPARE.lock();
-        let held = || spare.iter().map(|plan| plan.lens.len()).sum::<usize>();
-        let size = self.lens.len().max(self.sides.capacity());
-        if spare.len() < MAX_SPARE && (size <= 1024 || size + held() <= MAX_SPARE_COPIES) {
-            spare.push(self);
+        let room = spare.iter().chain([&plan]).map(|plan| plan.room());
+        if spare.len() < MAX_SPARE && room.sum::<usize>() <= MAX_SPARE_COPIES {
+            spare.push(plan);
         }
+    }
+
+    #[inline]
+    fn room(&self) -> usize {
+        self.lens.len().max(self.sides.capacity())
     }
 
     #[inline]
