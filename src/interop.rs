@@ -7,8 +7,9 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{
     CudaSlice, CudaStream, CudaViewMut, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice,
-    LaunchArgs, PushKernelArg, SyncOnDrop, ValidAsZeroBits,
+    LaunchArgs, PushKernelArg, SyncOnDrop,
 };
+use zerocopy::FromBytes;
 
 use crate::{AsStream, Error, Mapping, Registration, Result, SharedBuffer, Stream, life};
 
@@ -35,8 +36,11 @@ pub unsafe fn register_slice<T>(slice: &impl DevicePtr<T>) -> Result<Registratio
 
 /// A [`Mapping`] or a [`SharedBuffer`] that stands wherever cudarc takes a `CudaSlice`.
 ///
-/// Dropping it lets go of the memory once the work that cudarc has queued on it is done, on any
-/// stream that cudarc tracks, without waiting for that.
+/// Dropping it lets go of the memory once the work on its own stream, and its last write and last
+/// read on any other, are done, without waiting for that. That is all that cudarc tracks: as with a
+/// `CudaSlice`, join any earlier reads on further streams yourself.
+///
+/// A peer may write any bytes, so every pattern of bits must be a valid `T`.
 pub struct SharedSlice<T, O = Mapping> {
     /// Never handed out by value or `&mut`: dropping a `CudaSlice` frees its pointer.
     slice: ManuallyDrop<CudaSlice<T>>,
@@ -46,7 +50,7 @@ pub struct SharedSlice<T, O = Mapping> {
 
 impl Mapping {
     /// The mapping as elements of `T`, for use on `stream`.
-    pub fn into_slice<T: DeviceRepr + ValidAsZeroBits>(
+    pub fn into_slice<T: DeviceRepr + FromBytes>(
         self,
         stream: &Arc<CudaStream>,
     ) -> Result<SharedSlice<T>> {
@@ -57,7 +61,7 @@ impl Mapping {
 
 impl SharedBuffer {
     /// The buffer as elements of `T`, for use on `stream`. [`SharedSlice::owner`] still has its key.
-    pub fn into_slice<T: DeviceRepr + ValidAsZeroBits>(
+    pub fn into_slice<T: DeviceRepr + FromBytes>(
         self,
         stream: &Arc<CudaStream>,
     ) -> Result<SharedSlice<T, Self>> {

@@ -75,12 +75,13 @@ pub fn load(
     };
     if let Some(unwatched) = &key.unwatched {
         let layout = unwatched.layout;
-        check_reach(key, &layout, own)?;
+        check_reach(key, &layout)?;
+        let grant = own.then(|| own_grant(&layout)).transpose()?;
         let handle = (!own).then_some(&unwatched.handle);
         let pinned = Source { context, exporter, layout, handle, granted: None }.pin()?;
-        // Nothing would tell a later hit that our own memory, or a bare handle's, has been freed.
-        let keep_idle = !own && exporter != PeerId::NONE && !limits.unwatched_idle.is_zero();
-        return Ok(arrive(pinned, &layout, layout.base, layout.len, keep_idle, None));
+        // Nothing would tell a later hit that a bare handle's memory has been freed.
+        let keep_idle = exporter != PeerId::NONE && !limits.unwatched_idle.is_zero();
+        return Ok(arrive(pinned, &layout, layout.base, layout.len, keep_idle, grant));
     }
     let (grant, terms, handle) = asked.ok_or(Error::Revoked)?.granted()?;
     if handle.as_ref().and_then(Handle::kind) != (!own).then_some(terms.layout.kind) {
@@ -104,10 +105,13 @@ fn root_cause(grant: &Grant, error: Error) -> Error {
     }
 }
 
-fn check_reach(key: &RemoteKey, layout: &Layout, own: bool) -> Result<()> {
-    if own && !export::is_own_and_current(layout)? {
-        return Err(Error::Revoked);
-    }
+/// A lease on this process's own memory opens nothing, so only a grant keeps it from being freed.
+fn own_grant(layout: &Layout) -> Result<Grant> {
+    let serial = export::serial_behind(layout).ok_or(Error::Revoked)?;
+    Ok(Grant::ask(&peer::ticket(serial, peer::place()?))?.granted()?.0)
+}
+
+fn check_reach(key: &RemoteKey, layout: &Layout) -> Result<()> {
     let host = key.ticket.place.host;
     if layout.kind == Kind::Legacy && host != 0 && host != peer::place()?.host {
         let reason = "it is on another node, and legacy memory is shared only within one; use a \

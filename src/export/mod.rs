@@ -14,4 +14,4 @@ pub use revoke::revoke_all;
 pub(crate) use serve::{demand, departed};
 pub use sweep::collect;
 pub use table::Importer;
-pub(crate) use table::{is_own_and_current, revoke_everything, summary, wake_revokers};
+pub(crate) use table::{revoke_everything, serial_behind, summary, wake_revokers};

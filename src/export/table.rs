@@ -12,7 +12,7 @@ use super::allocation::Allocation;
 use crate::handle::Layout;
 use crate::os::worker::Workers;
 use crate::peer::Client;
-use crate::{Event, KeyId, Peer, RemoteKey, Result, events, life};
+use crate::{Event, KeyId, Peer, RemoteKey, events, life};
 
 pub static TABLE: LazyLock<Mutex<Table>> = LazyLock::new(Mutex::default);
 /// Notified when a revoked registration loses its last holder.
@@ -182,10 +182,11 @@ pub fn wake_revokers() {
     REVOKED.notify_all();
 }
 
-/// Whether an allocation that one of this process's portable keys names is still registered.
-pub fn is_own_and_current(layout: &Layout) -> Result<bool> {
-    let allocation = TABLE.lock().sites.get(&site_key(layout)).map(|site| site.allocation.clone());
-    allocation.map_or(Ok(false), |found| Ok(found.layout.len == layout.len && found.is_current()?))
+/// A registration of the allocation that one of this process's portable keys names.
+pub fn serial_behind(layout: &Layout) -> Option<u64> {
+    let table = TABLE.lock();
+    let site = table.sites.get(&site_key(layout))?;
+    site.serials.first().copied().filter(|_| site.allocation.layout.len == layout.len)
 }
 
 /// A process that maps this one's memory.

@@ -10,7 +10,6 @@ mod release;
 mod stands;
 mod ticket;
 
-use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -33,7 +32,7 @@ use crate::watchdog::slot::{Class, OwnedSlot};
 use crate::{Error, Event, Mapping, Result, events, life};
 
 /// Keeps the host's memory allocated.
-pub type Guard = Arc<dyn Any + Send + Sync>;
+pub type Guard = Arc<Box<dyn Send + Sync>>;
 
 /// How a flight's work went. Boxed, so that success is passed on in a register.
 pub type Outcome = Result<(), Box<Error>>;
@@ -67,7 +66,7 @@ pub struct Hold {
     /// Memory that a kernel reads its work from. It stays for the next use.
     pub table: Option<PinnedWords>,
     /// The last kernel that it ran.
-    pub code: Option<Guard>,
+    pub code: Option<Arc<dyn Send + Sync>>,
     stream: Option<Arc<OwnedStream>>,
     /// The event could not be recorded, so only an idle stream shows that the work is over.
     unmarked: bool,
@@ -94,7 +93,8 @@ impl Flight {
     fn try_land(&self, closer: Closer, patience: Option<Duration>) -> Option<Outcome> {
         let mut hold = match self.hold.try_lock() {
             Some(hold) => hold,
-            None if !self.flying.load(Acquire) => self.hold.lock(),
+            // The poller must not wait here: the owner may be loading the flight again.
+            None if closer == Closer::Caller && !self.flying.load(Acquire) => self.hold.lock(),
             // Whoever has the lock is asking the same question, and may be stuck in the driver.
             None => self.hold.try_lock_for(patience?)?,
         };
@@ -111,8 +111,10 @@ impl Flight {
         self.slot.end();
         let (outcome, guard, waker) = (hold.outcome(), hold.guard.take(), hold.waker.take());
         drop(hold);
-        wake(waker);
-        if let Some(guard) = guard.filter(|guard| Arc::strong_count(guard) == 1) {
+        if let Some(waker) = waker {
+            worker::contain(|| waker.wake());
+        }
+        if let Some(guard) = guard.and_then(Arc::into_inner) {
             // At exit the driver frees it.
             if life::is(life::EXITING) {
                 std::mem::forget(guard)
@@ -151,13 +153,6 @@ impl Flight {
             Some(stream) if hold.unmarked => driver::stream_is_done(stream.raw),
             _ => driver::event_is_done(self.event.raw),
         }
-    }
-}
-
-#[inline]
-fn wake(waker: Option<Waker>) {
-    if let Some(waker) = waker {
-        worker::contain(|| waker.wake());
     }
 }
 

@@ -13,7 +13,6 @@ use parking_lot::{Condvar, Mutex};
 use super::{Flight, hangar};
 use crate::cache::Closer;
 use crate::os::worker::Workers;
-use crate::watchdog::alarm;
 use crate::watchdog::wait::{Deadline, Wait};
 use crate::{PeerId, Result, life};
 
@@ -101,9 +100,6 @@ fn visit(flight: Arc<Flight>) -> bool {
         // After a reset the event is gone, and must not be asked.
         flight.event.context.was_reset();
         if flight.try_land(Closer::Background, None).is_none() {
-            if alarm::check(alarm::escalations()).is_err() {
-                super::wake(flight.hold.try_lock().and_then(|mut hold| hold.waker.take()));
-            }
             return false;
         }
     }

@@ -34,7 +34,7 @@ impl SharedBuffer {
     /// [`Mapping::release_after`].
     pub fn release_after(self, stream: &impl AsStream) {
         let (device, stream) = (self.device(), stream.as_stream());
-        let stow = |hold: &mut Hold, buffer| hold.guard = Some(Arc::new(buffer));
+        let stow = |hold: &mut Hold, buffer| hold.guard = Some(Arc::new(Box::new(buffer)));
         if let Err((buffer, error)) = hold_until(self, device, stream, stow) {
             release_slowly(buffer, device, stream, error);
         }

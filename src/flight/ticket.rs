@@ -60,7 +60,7 @@ impl Ticket {
         }
     }
 
-    /// Has `waker` woken on landing, and when the watchdog gives up. Poll after this call.
+    /// Has `waker` woken on landing. Poll after this call.
     pub fn wake_on_landing(&self, waker: &Waker) {
         let flight = self.flight();
         // The poller may be stuck in the driver with the lock, and an executor must not be.

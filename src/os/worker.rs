@@ -37,6 +37,21 @@ pub fn contain(code: impl FnOnce()) {
     let _ = catch_unwind(AssertUnwindSafe(code));
 }
 
+/// Those that could not start a thread.
+static STARVED: Mutex<Vec<&'static Workers>> = Mutex::new(Vec::new());
+
+/// Tries again to start those threads. Says whether there was any.
+pub fn feed_the_starved() -> bool {
+    let starved = std::mem::take(&mut *STARVED.lock());
+    for workers in &starved {
+        let state = workers.state.lock();
+        if !state.ready.is_empty() || !state.timed.is_empty() {
+            workers.wake(state);
+        }
+    }
+    !starved.is_empty()
+}
+
 type Job = Box<dyn FnOnce() + Send>;
 
 /// A queue of jobs, served in order by up to `max_threads` threads.
@@ -53,6 +68,7 @@ struct State {
     timers_made: u64,
     threads: usize,
     idle: usize,
+    was_starved: bool,
 }
 
 impl Workers {
@@ -63,6 +79,7 @@ impl Workers {
             timers_made: 0,
             threads: 0,
             idle: 0,
+            was_starved: false,
         };
         Self { name, max_threads, state: Mutex::new(state), work: Condvar::new() }
     }
@@ -94,9 +111,19 @@ impl Workers {
         drop(state);
         self.work.notify_one();
         if grow && let Err(error) = spawn(self.name, || self.serve()) {
-            // The job stays queued, for a thread that exists or one that a later job starts.
-            self.state.lock().threads -= 1;
-            log::warn!("{}: {error}", self.name);
+            let mut state = self.state.lock();
+            state.threads -= 1;
+            let is_news = !std::mem::replace(&mut state.was_starved, true);
+            drop(state);
+            let mut starved = STARVED.lock();
+            if !starved.iter().any(|workers| std::ptr::eq(*workers, self)) {
+                starved.push(self);
+            }
+            drop(starved);
+            crate::watchdog::monitor::rouse();
+            if is_news {
+                log::warn!("{}: {error}; its work waits until a thread can be started", self.name);
+            }
         }
     }
 
@@ -109,8 +136,8 @@ impl Workers {
                 _ => state.ready.pop_front(),
             };
             if let Some(job) = job {
-                // The job may never return, so another thread takes over the timers.
-                if state.timed.is_empty() {
+                // The job may never return, so another thread takes over the rest.
+                if state.timed.is_empty() && state.ready.len() <= state.idle {
                     drop(state)
                 } else {
                     self.wake(state)

@@ -1,6 +1,7 @@
 //! Moves lists of blocks through the cache.
 
 mod blocks;
+mod future;
 mod kernel;
 mod local;
 mod once;
@@ -8,13 +9,11 @@ mod plan;
 mod post;
 
 use std::borrow::{Borrow, Cow};
-use std::future::{Future, IntoFuture};
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{self, Poll};
 use std::time::Duration;
 
 pub use blocks::{Block, Layer, MAX_BLOCKS, Pages, Strided};
+pub use future::Completion;
 use kernel::Kernel;
 pub(crate) use kernel::forget;
 use plan::Plan;
@@ -23,7 +22,6 @@ pub use post::Post;
 use crate::ctx::{AsStream, Context};
 use crate::flight::{Guard, Ticket};
 use crate::os::latch::Latch;
-use crate::watchdog::alarm;
 use crate::{Error, RegionCache, RemoteKey, Result, driver, life};
 
 /// Which way the bytes go. Both use the same path.
@@ -177,7 +175,7 @@ impl Transfer {
 
     /// Keeps `guard` until the transfer has been dropped, and the GPU has done its last post.
     pub fn keep_alive(&mut self, guard: impl Send + Sync + 'static) {
-        self.guard = Some(Arc::new((self.guard.take(), guard)));
+        self.guard = Some(Arc::new(Box::new((self.guard.take(), guard))));
         if let Progress::Flying(ticket) = &self.state.get_mut().progress
             && !life::is(life::FORKED)
         {
@@ -272,36 +270,5 @@ impl std::fmt::Debug for Transfer {
             .field("op", &self.op)
             .field("device", &self.device)
             .finish_non_exhaustive()
-    }
-}
-
-/// `(&transfer).await` ends when the last post does, on any executor. One task at a time may wait.
-impl<'a> IntoFuture for &'a Transfer {
-    type Output = Result<()>;
-    type IntoFuture = Completion<'a>;
-
-    fn into_future(self) -> Completion<'a> {
-        Completion(self)
-    }
-}
-
-/// The future of a [`Transfer`]'s last post.
-#[must_use = "futures do nothing unless they are awaited"]
-pub struct Completion<'a>(&'a Transfer);
-
-impl Future for Completion<'_> {
-    type Output = Result<()>;
-
-    fn poll(self: Pin<&mut Self>, task: &mut task::Context) -> Poll<Result<()>> {
-        life::check_not_forked()?;
-        let progress = &mut self.0.state.lock().progress;
-        if progress.poll()? {
-            return Poll::Ready(Ok(()));
-        }
-        if let Progress::Flying(ticket) = progress {
-            ticket.wake_on_landing(task.waker());
-        }
-        alarm::check(alarm::escalations())?;
-        if progress.poll()? { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 }

@@ -1,9 +1,10 @@
 //! What the two tiers do. The logger and the handler are the host's and may be wedged as well, so
 //! they run on threads of their own, which nothing waits for without limit.
 
-use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
+use std::task::Waker;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -68,6 +69,30 @@ pub fn check(escalations: u64) -> Result<()> {
     Ok(())
 }
 
+/// An async task's wait. The hard tier wakes the task, which can then [`check`].
+pub struct Sleeper(u64);
+
+static SLEEPERS: Mutex<BTreeMap<u64, Waker>> = Mutex::new(BTreeMap::new());
+static WAKERS: Workers = Workers::new("cic-wake", 1);
+
+impl Sleeper {
+    pub fn new(waker: Waker) -> Self {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let id = MADE.fetch_add(1, Ordering::Relaxed);
+        SLEEPERS.lock().insert(id, waker);
+        Self(id)
+    }
+}
+
+impl Drop for Sleeper {
+    fn drop(&mut self) {
+        if !life::is(life::FORKED) {
+            // A waker's destructor is the host's code, so it runs after the unlock.
+            let _waker = SLEEPERS.lock().remove(&self.0);
+        }
+    }
+}
+
 pub fn warn(stuck: Vec<Stuck>) {
     LOGGER.run(move || log::warn!("possible hang: {}", List(&stuck)));
 }
@@ -80,6 +105,8 @@ pub fn escalate(stuck: Vec<Stuck>) {
     let mut state = STATE.lock();
     *state = State { report, escalations: state.escalations + 1, stuck: true };
     drop(state);
+    let sleepers = std::mem::take(&mut *SLEEPERS.lock());
+    sleepers.into_values().for_each(|waker| WAKERS.run(|| waker.wake()));
     act(hang);
 }
 

@@ -131,7 +131,7 @@ impl Monitor {
             if gap > STOPPED {
                 self.samples.iter_mut().for_each(|sample| sample.since += gap);
             }
-            let active = self.sample(now);
+            let active = self.sample(now) | worker::feed_the_starved();
             let config = life::config();
             let mut tick = (config.hang_soft.min(config.hang_hard) / 8).clamp(TICKS[0], TICKS[1]);
             if let Some(Exit { status, end, allowance, .. }) = EXIT.get() {

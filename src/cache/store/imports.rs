@@ -170,7 +170,9 @@ impl<M, G: Granted> State<M, G> {
             leased |= match self.entries[number as usize].0.has(LIVE) {
                 true if !freed => !self.try_evict(number),
                 true => !self.retire(number, Cause::Revoked, done),
-                false => true,
+                false => {
+                    self.settle(number).and(self.entries[number as usize].1.as_ref()).is_some()
+                }
             };
         }
         Ok(leased)

@@ -21,6 +21,8 @@ pub fn tests() -> Vec<Test> {
         a_close_that_never_returns_leaves_hits_and_messages_flowing,
         waits_for_a_peer_are_watched,
         transfers_are_watched_and_keep_their_leases,
+        a_task_hears_of_a_hang_in_the_thread_that_would_wake_it,
+        work_goes_on_once_the_system_allows_threads_again,
         only_a_loop_with_no_checkpoint_and_no_pause_is_stuck,
         the_handler_runs_even_if_the_logger_is_stuck_too,
         time_spent_stopped_is_no_hang,
@@ -166,6 +168,48 @@ fn transfers_are_watched_and_keep_their_leases() {
     importer.run(transfers, |held| {
         eventually("both are done", || held.get().iter().all(|one| one.poll().unwrap()));
     });
+}
+
+fn a_task_hears_of_a_hang_in_the_thread_that_would_wake_it() {
+    let world = World::simulated(&sim::Config::default());
+    let (exporter, importer) = (world.spawn("exporter"), watched(&world, "importer").spawn());
+    let key = exporter.share(Kind::VmmFd, MIB).key;
+    importer.controls().pause_streams();
+    let transfer = importer.run(key, |key| {
+        let local = Arc::new(SharedBuffer::new(0, MIB).unwrap());
+        let transfer = prepare(Op::Read, &key, &local, METHODS[0]).unwrap();
+        transfer.post(Post::now()).unwrap();
+        hold(transfer)
+    });
+    // Only the poller makes this call.
+    importer.controls().hang("cuCtxGetId");
+    eventually("the poller is stuck", || importer.controls().hung_threads("cuCtxGetId") == 1);
+    assert_eq!(importer.start(transfer, |held| outcome(block_on(&held.get()))).wait(), "Hung");
+    importer.controls().release("cuCtxGetId");
+    importer.controls().resume_streams();
+}
+
+fn work_goes_on_once_the_system_allows_threads_again() {
+    use rustix::process::{Resource, getrlimit, setrlimit};
+    let world = World::simulated(&sim::Config::default());
+    let (exporter, importer) = world.pair();
+    let lease = importer.lease(&exporter.share(Kind::Legacy, MIB));
+    importer.run(lease, |lease| {
+        let (stream, before) = (testkit::HostStream::new(0), getrlimit(Resource::As));
+        drop(cuda_ipc_cache::Milestone::after(&stream, 0).unwrap());
+        // Unlike a limit on threads, one that leaves no room for their stacks binds root too.
+        let sizes = std::fs::read_to_string("/proc/self/statm").unwrap();
+        let pages: usize = sizes.split(' ').next().unwrap().parse().unwrap();
+        // SAFETY: `sysconf` has no preconditions.
+        let room = pages * unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize + MIB;
+        setrlimit(Resource::As, rustix::process::Rlimit { current: Some(room as u64), ..before })
+            .unwrap();
+        lease.take().release_after(&stream);
+        setrlimit(Resource::As, before).unwrap();
+        eventually("the lease ends", || cache().stats().unwrap().total.leased_regions == 0);
+    });
+    let ending = importer.return_from_main(0);
+    assert!(ending.stderr.contains("WARN cic-poll: cannot start a thread"), "{ending:#?}");
 }
 
 fn only_a_loop_with_no_checkpoint_and_no_pause_is_stuck() {

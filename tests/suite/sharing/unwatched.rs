@@ -15,6 +15,7 @@ const PORTABLE: [Kind; 3] = [Kind::Legacy, Kind::VmmFabric, Kind::PoolFabric];
 pub fn tests() -> Vec<Test> {
     tests![
         a_portable_key_maps_with_no_word_from_its_exporter: PORTABLE,
+        a_lease_by_its_own_portable_key_keeps_a_buffer: PORTABLE,
         a_portable_key_spans_chunks: [Kind::VmmFabric],
         memory_with_only_an_fd_has_no_portable_key: [Kind::VmmFd, Kind::PoolFd],
         a_portable_and_a_watched_key_share_one_import: PORTABLE,
@@ -70,6 +71,21 @@ fn a_portable_key_maps_with_no_word_from_its_exporter(kind: Kind) {
         assert_ne!(links(), 0);
         assert!(matches!(registration.get().revoke(PATIENCE), Err(Error::Unverified)));
         assert!(matches!(registration.get().portable_key(), Err(Error::Revoked)));
+    });
+}
+
+fn a_lease_by_its_own_portable_key_keeps_a_buffer(kind: Kind) {
+    World::new().spawn("host").run(kind, |kind| {
+        let buffer = cuda_ipc_cache::SharedBuffer::with_kind(kind, 0, LEN).unwrap();
+        buffer.write(0, b"mine").unwrap();
+        let key = buffer.registration().portable_key().unwrap();
+        let (mapping, mut bytes) = (cache().map(&key, 0).unwrap(), [0; 4]);
+        drop(buffer);
+
+        testkit::eventually("it is told", || matches!(mapping.check(), Err(Error::Revoked)));
+        mapping.read(0, &mut bytes).unwrap();
+        assert_eq!(&bytes, b"mine");
+        assert!(matches!(cache().map(&key, 0), Err(Error::Revoked)));
     });
 }
 
