@@ -23,7 +23,12 @@ use args::{Args, Command};
 use failure::Result;
 
 fn main() -> ExitCode {
-    let Args { command, json } = Args::parse();
+    let Args { command, json } = Args::try_parse().unwrap_or_else(|error| {
+        if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
+            output::write_error(error.to_string().trim_start_matches("error: ").trim_end());
+        }
+        error.exit()
+    });
     let outcome = run(command, json);
     scratch::remove_all();
     outcome.unwrap_or_else(|failure| output::fail(&failure, json))

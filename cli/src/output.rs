@@ -68,10 +68,14 @@ pub fn remark(text: impl Display) {
     let _ = writeln!(io::stderr(), "{}", plain(text));
 }
 
+pub fn write_error(message: &str) {
+    let _ = write_json(&serde_json::json!({ "error": message }));
+}
+
 pub fn fail(failure: &Failure, json: bool) -> ExitCode {
     remark(format_args!("error: {failure}"));
     if json {
-        let _ = write_json(&serde_json::json!({ "error": failure.message }));
+        write_error(&failure.message);
     }
     ExitCode::from(if failure.class == Class::Usage { 2 } else { 1 })
 }

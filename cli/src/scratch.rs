@@ -26,8 +26,8 @@ pub fn watch_signals() -> Result<()> {
     if WATCHING.swap(true, Ordering::Relaxed) {
         return Ok(());
     }
-    let mut signals =
-        Signals::new([SIGHUP, SIGINT, SIGTERM]).map_err(Failure::cannot("watch for Ctrl-C"))?;
+    let wanted = [SIGHUP, SIGINT, SIGTERM].into_iter().filter(|signal| !is_ignored(*signal));
+    let mut signals = Signals::new(wanted).map_err(Failure::cannot("watch for Ctrl-C"))?;
     let watch = move || {
         if let Some(signal) = signals.forever().next() {
             remove_all();
@@ -35,6 +35,16 @@ pub fn watch_signals() -> Result<()> {
         }
     };
     std::thread::Builder::new().spawn(watch).map(drop).map_err(Failure::cannot("start a thread"))
+}
+
+/// As under `nohup`.
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: zeros are a valid action, and with no new one the call only fills in the old.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 pub fn remove_all() {

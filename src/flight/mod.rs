@@ -28,6 +28,7 @@ use crate::driver;
 use crate::os::latch::Latch;
 use crate::os::worker::{self, Workers};
 use crate::peer::Permit;
+use crate::watchdog::alarm::Sleeper;
 use crate::watchdog::slot::{Class, OwnedSlot};
 use crate::{Error, Event, Mapping, Result, events, life};
 
@@ -71,7 +72,7 @@ pub struct Hold {
     /// The event could not be recorded, so only an idle stream shows that the work is over.
     unmarked: bool,
     failure: Option<Error>,
-    waker: Option<Waker>,
+    waker: Option<(Waker, Sleeper)>,
     /// Whether the poller has it.
     listed: bool,
 }
@@ -111,7 +112,7 @@ impl Flight {
         self.slot.end();
         let (outcome, guard, waker) = (hold.outcome(), hold.guard.take(), hold.waker.take());
         drop(hold);
-        if let Some(waker) = waker {
+        if let Some((waker, _)) = waker {
             worker::contain(|| waker.wake());
         }
         if let Some(guard) = guard.and_then(Arc::into_inner) {

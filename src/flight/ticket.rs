@@ -10,6 +10,7 @@ use crate::cache::Closer;
 use crate::ctx::{GpuEvent, Stream};
 use crate::driver::{self, RawStream};
 use crate::os::latch::LatchGuard;
+use crate::watchdog::alarm::Sleeper;
 use crate::{Mapping, PeerId, Result, life};
 
 /// The use of one flight. Dropped while the GPU works, it leaves the flight to the poller.
@@ -60,12 +61,14 @@ impl Ticket {
         }
     }
 
-    /// Has `waker` woken on landing. Poll after this call.
+    /// Has `waker` woken on landing, and when the watchdog gives up. Poll after this call.
     pub fn wake_on_landing(&self, waker: &Waker) {
         let flight = self.flight();
         // The poller may be stuck in the driver with the lock, and an executor must not be.
         match flight.hold.try_lock_for(Duration::from_millis(1)) {
-            Some(mut hold) if flight.flying.load(Acquire) => hold.waker = Some(waker.clone()),
+            Some(mut hold) if flight.flying.load(Acquire) => {
+                hold.waker = Some((waker.clone(), Sleeper::new(waker.clone())));
+            }
             Some(_) => return,
             None => waker.wake_by_ref(),
         }

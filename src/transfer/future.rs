@@ -14,34 +14,27 @@ impl<'a> IntoFuture for &'a Transfer {
     type IntoFuture = Completion<'a>;
 
     fn into_future(self) -> Completion<'a> {
-        Completion { transfer: self, sleeper: None }
+        Completion(self)
     }
 }
 
 /// The future of a [`Transfer`]'s last post.
 #[must_use = "futures do nothing unless they are awaited"]
-pub struct Completion<'a> {
-    transfer: &'a Transfer,
-    sleeper: Option<alarm::Sleeper>,
-}
+pub struct Completion<'a>(&'a Transfer);
 
 impl Future for Completion<'_> {
     type Output = Result<()>;
 
-    fn poll(mut self: Pin<&mut Self>, task: &mut task::Context) -> Poll<Result<()>> {
-        let transfer = self.transfer;
-        if transfer.poll()? {
+    fn poll(self: Pin<&mut Self>, task: &mut task::Context) -> Poll<Result<()>> {
+        if self.0.poll()? {
             return Poll::Ready(Ok(()));
         }
-        self.sleeper = Some(alarm::Sleeper::new(task.waker().clone()));
-        alarm::check(alarm::escalations())?;
-        let Some(mut state) = transfer.state.try_lock() else {
-            task.waker().wake_by_ref();
-            return Poll::Pending;
-        };
-        if let Progress::Flying(ticket) = &state.progress {
-            ticket.wake_on_landing(task.waker());
+        // Another thread may keep the lock through a miss, which an executor must not wait for.
+        match self.0.state.try_lock().as_ref().map(|state| &state.progress) {
+            Some(Progress::Flying(ticket)) => ticket.wake_on_landing(task.waker()),
+            _ => task.waker().wake_by_ref(),
         }
-        if state.progress.poll()? { Poll::Ready(Ok(())) } else { Poll::Pending }
+        alarm::check(alarm::escalations())?;
+        if self.0.poll()? { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 }

@@ -83,15 +83,14 @@ class Engine : public nixlBackendEngine {
       if (type == VRAM_SEG) {
         // Not `devId`: NIXL only compares it, so callers pass ranks and zeros as well as ordinals.
         check(cic_device_of(range.addr, &memory->device));
+        int last = -1;
+        const bool is_vram = memory->device >= 0 && range.len > 0 &&
+                             cic_device_of(range.addr + range.len - 1, &last) == CIC_OK && last >= 0;
         cic_registration *registration = nullptr;
         const cic_status status = cic_register(range.addr, range.len, &registration);
         memory->registration.reset(registration);
-        if (memory->device >= 0 &&
-            (status == CIC_ERROR_NOT_SHAREABLE || status == CIC_ERROR_UNSUPPORTED)) {
-          warn(cic_last_error());
-        } else {
-          check(status);
-        }
+        if (!is_vram) check(status);
+        if (status != CIC_OK) warn(cic_last_error());
         check(cic_working_set_add_device(working_set_.get(), memory->device));
       } else {
         warn("this back end moves only VRAM");

@@ -71,6 +71,7 @@ nixl_status_t Request::post(std::shared_ptr<Recipient> recipient, std::string no
   recipient_ = std::move(recipient);
   note_ = std::move(note);
   posted_ = 0;
+  gave_up_ = false;
   mailbox_full_since_.reset();
   return poll();
 }

@@ -193,6 +193,14 @@ def test_unshareable_memory_warns_and_serves_only_as_the_local_side(world):
     assert "could not share this memory" in exporter.process.output()
 
 
+def test_memory_that_fails_to_export_leaves_the_metadata_loadable(world):
+    exporter, importer = world.agent("exporter"), world.agent("importer")
+    exporter.process.control("fail_nth=cuIpcGetMemHandle:1:999")
+    exporter.share("legacy")
+    assert "cuIpcGetMemHandle" in exporter.process.output()
+    importer.load(exporter.metadata())
+
+
 def test_gpus_that_cannot_reach_each_other_call_for_another_back_end(world):
     world.environment["CUDA_SIM_CONFIG"] = "non_peers=0-1"
     exporter, importer = world.agent("exporter"), world.agent("importer")

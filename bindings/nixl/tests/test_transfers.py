@@ -180,6 +180,18 @@ def test_release_waits_for_the_copies_in_flight(world):
     assert importer.read(ours) == exporter.read(theirs)
 
 
+def test_release_waits_again_after_a_new_post(world):
+    exporter, theirs, importer, ours = pair(world, PEER_TIMEOUT="2s")
+    request = importer.prepare("READ", [ours], "exporter", [theirs], b"read")
+    for _ in range(2):
+        importer.process.control("pause_streams")
+        request.post()
+        with fails("nixlRepostActiveError"):
+            request.release()
+        importer.process.control("resume_streams")
+        assert eventually(exporter.notes) == {"importer": [b"read"]}
+
+
 def test_release_of_stalled_copies_is_refused_once_and_they_still_land(world):
     exporter, theirs, importer, ours = pair(world, PEER_TIMEOUT="2s")
     request = importer.prepare("READ", [ours], "exporter", [theirs], b"read")

@@ -90,7 +90,8 @@ pub fn report<T>(py: Python, outcome: PyResult<T>) {
 /// Starts the daemon thread, once.
 pub fn start(py: Python) -> PyResult<()> {
     if HOME.swap(std::process::id(), Relaxed) == 0 {
-        Script::Callbacks.call(py, "start_daemon", (wrap_pyfunction!(serve, py)?,))?;
+        let started = Script::Callbacks.call(py, "start_daemon", (wrap_pyfunction!(serve, py)?,));
+        started.inspect_err(|_| HOME.store(0, Relaxed))?;
     }
     Ok(())
 }

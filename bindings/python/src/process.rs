@@ -31,6 +31,8 @@ pub fn ready(py: Python) -> Result<&'static Config> {
 fn start(py: Python, settings: Option<&Bound<PyDict>>) -> Result<bool> {
     let mut config = courier::collecting(py, Config::from_env)?;
     args::configure(&mut config, settings)?;
+    // First, since a Ctrl-C during the driver's start is raised by the next line of Python.
+    courier::start(py)?;
     match wait::briefly(py, || {
         cuda_ipc_cache::init(config.clone()).map(|()| _ = CONFIG.set(config))
     }) {
@@ -38,7 +40,6 @@ fn start(py: Python, settings: Option<&Bound<PyDict>>) -> Result<bool> {
         outcome => outcome?,
     }
     watchdog::install();
-    courier::start(py)?;
     Ok(true)
 }
 

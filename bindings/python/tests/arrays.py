@@ -98,13 +98,16 @@ class DLPackArray(DeviceArray):
         flags = self.flags | (READ_ONLY if self.readonly else 0)
         return self.lend(Versioned(version=self.version, flags=flags), VERSIONED, stream)
 
+    def in_items(self, step):
+        return step // self.expected.itemsize
+
     def lend(self, managed, name, stream):
         assert stream != 0
         if self.stream and stream != -1:
             self.stream.precede(stream or 1)
         view = self.expected
         shape = (c_int64 * view.ndim)(*view.shape)
-        strides = (c_int64 * view.ndim)(*(step // view.itemsize for step in view.strides))
+        strides = (c_int64 * view.ndim)(*map(self.in_items, view.strides))
         code = self.code or (TYPE_CLASSES[view.dtype.kind], 8 * view.itemsize, 1)
         offset = self.first - self.base
         managed.tensor = DLTensor(self.base, 2, 0, view.ndim, *code, shape, strides, offset)
@@ -116,6 +119,13 @@ class DLPackArray(DeviceArray):
 class OldDLPackArray(DLPackArray):
     def __dlpack__(self, stream=None):
         return self.lend(Plain(), PLAIN, stream)
+
+
+class UnsignedDLPackArray(DLPackArray):
+    """Divides its strides as CuPy does."""
+
+    def in_items(self, step):
+        return step % 2**64 // self.expected.itemsize
 
 
 PRODUCERS = (DLPackArray, OldDLPackArray, InterfaceArray)

@@ -51,6 +51,29 @@ def test_ctrl_c_ends_a_wait(peer, wait):
     assert run_program(program, peer.share(b"four")) == ("interrupted\n", "")
 
 
+@simulator_only
+def test_ctrl_c_during_the_first_use_loses_no_thread():
+    program = """
+        import driver
+        simulator = driver.ctypes.CDLL(os.environ["CUDA_IPC_CACHE_DRIVER"])
+        simulator.cuSimControl(None, b"hang=cuInit")
+
+        def interrupt():
+            driver.eventually(lambda: simulator.cuSimRead(None, b"hung:cuInit") > 0)
+            os.kill(os.getpid(), signal.SIGINT)
+            simulator.cuSimControl(None, b"release=cuInit")
+
+        threading.Thread(target=interrupt).start()
+        try:
+            cic.settings()
+            threading.Event().wait()
+        except KeyboardInterrupt:
+            cic.settings()
+            print("cuda_ipc_cache" in [thread.name for thread in threading.enumerate()])
+    """
+    assert run_program(program) == ("True\n", "")
+
+
 def test_ctrl_c_ends_a_wait_for_a_stopped_exporter(mortal):
     calls = [
         "cic.map(key)",

@@ -233,3 +233,9 @@ def test_what_cannot_be_shared_says_why_and_is_given_back():
         with pytest.raises(error, match=reason):
             cic.register(*arguments)
     eventually(lambda: len(arrays.loans) == loans)
+
+
+def test_negative_strides_may_come_divided_as_unsigned():
+    array = arrays.UnsignedDLPackArray(np.arange(24, dtype="i4"), lambda whole: whole[::-3])
+    with cic.register(array) as registration:
+        assert registration.key.strides == (-12,)

@@ -206,6 +206,20 @@ def test_write_follows_the_producers_stream(peer, key, producer):
 
 
 @simulator_only
+@pytest.mark.parametrize("producer", PRODUCERS)
+def test_write_follows_a_producer_on_another_gpu(peer, key, producer):
+    local = producer(OURS, stream=Stream())
+    cic.prefetch(key, 1)
+    gate = Gate(local.stream)
+    local.stream.fill(local.base, 9, 4096)
+    opener = threading.Timer(0.1, lambda: (driver.use_device(0), gate.open()))
+    opener.start()
+    cic.write(key, local, device=1)
+    opener.join()
+    assert peer("buffers[-1].read()") == b"\x09" * 4096
+
+
+@simulator_only
 def test_stream_is_held_back_until_the_copy_is_over(key, local):
     before, after, copy = Stream(), Stream(), driver.allocate(4096)
     transfer = Transfer("read", key, local)

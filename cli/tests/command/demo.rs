@@ -4,7 +4,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use testkit::{Test, eventually, skip, tests};
 
-use crate::shell::{cli, column, machine};
+use crate::shell::{cli, column, machine, under};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -100,9 +100,13 @@ fn cache_that_keeps_nothing_still_works() {
 }
 
 fn interrupted_run_leaves_no_files() {
-    let demo = cli("demo --simulator").env("CUDA_SIM_CONTROLS", "hang=cuInit").start();
+    let mut demo = under(&["nohup"], "demo --simulator");
+    demo.command.stdin(std::process::Stdio::null());
+    let demo = demo.env("CUDA_SIM_CONTROLS", "hang=cuInit").start();
     let has_joined = || demo.temporary_files().iter().any(|machine| machine.join("state").exists());
     eventually("the simulated machine exists", has_joined);
-    kill_process(Pid::from_child(&demo.child), Signal::TERM).unwrap();
+    for signal in [Signal::HUP, Signal::TERM] {
+        kill_process(Pid::from_child(&demo.child), signal).unwrap();
+    }
     demo.wait().exits(143);
 }

@@ -38,6 +38,8 @@ fn bad_option_is_named_with_what_would_do() {
         ("doctor --simulator --exporter-device 9", "there is no device 9"),
     ] {
         cli(arguments).run().exits(2).complains(words);
+        let error = cli(arguments).arg("--json").run().exits(2).json()["error"].to_string();
+        assert!(error.contains(words), "{error}");
     }
 }
 

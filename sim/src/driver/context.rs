@@ -291,7 +291,9 @@ pub fn enable_peer_access(driver: &Driver, peer: u64, flags: u32) -> Outcome {
 }
 
 pub fn synchronize(driver: &Driver, handle: u64) -> Outcome {
-    driver.drain(driver.context_or_current(handle)?)
+    let context = driver.context_or_current(handle)?;
+    driver.captures.check_context_wait(driver, context.id())?;
+    driver.drain(context)
 }
 
 pub fn synchronize_current(driver: &Driver) -> Outcome {

@@ -255,7 +255,8 @@ fn another_threads_unsafe_call_breaks_a_global_capture_unless_it_is_relaxed() {
         assert_eq!([capture_around(2), capture_around(0)], [(0, 0), (900, 901)]);
         assert_eq!(byte_at(address), 0);
         ok!(cuStreamBeginCapture_v2(stream, 2));
+        assert_eq!(code!(cuCtxSynchronize()), 900);
         assert_eq!(code!(cuMemsetD8_v2(address, 1, 1)), 906);
     });
-    expect(&machine, &["cuMemAlloc_v2 broke", "legacy stream broke"]);
+    expect(&machine, &["cuMemAlloc_v2 broke", "a context broke", "legacy stream broke"]);
 }

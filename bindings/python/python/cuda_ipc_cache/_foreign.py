@@ -25,6 +25,10 @@ def export(source: Any, stream: int) -> Export:
     torch = sys.modules.get("torch")
     if isinstance(source, getattr(torch, "Tensor", ())):
         return _export_tensor(torch, source, stream)
+    cupy_array: Any = getattr(sys.modules.get("cupy"), "ndarray", ())
+    if isinstance(source, cupy_array):
+        with source.device:  # CuPy orders the stream after that of the current device.
+            return _capsule(source, stream), None, None
     if hasattr(source, "__dlpack__"):
         has_streams = source.__dlpack_device__()[0] in _DLPACK_DEVICES_WITH_STREAMS
         return _capsule(source, stream if has_streams else None), None, None

@@ -127,9 +127,10 @@ impl Tensor {
         if count > MAX_DIMENSIONS || (count > 0 && self.shape.is_null()) {
             return Err(invalid("the DLPack tensor has no shape, or over 64 dimensions"));
         }
+        // Wrapping, because CuPy divides a negative stride by the item size as if it were unsigned.
         let read = |numbers: *const i64, scale| -> Dimensions {
             // SAFETY: the caller's promise.
-            (0..count).map(|i| unsafe { *numbers.add(i) }.saturating_mul(scale)).collect()
+            (0..count).map(|i| unsafe { *numbers.add(i) }.wrapping_mul(scale)).collect()
         };
         let strides = (!self.strides.is_null()).then(|| read(self.strides, dtype.size()));
         Layout::new(dtype, read(self.shape, 1), strides, readonly)

@@ -20,6 +20,7 @@ use self::open::Open;
 pub use self::prepare::Options;
 use self::prepare::prepare;
 use crate::args::{self, Handle, Size, Stream};
+use crate::array::await_stream;
 use crate::cache::RegionCache;
 use crate::courier::Owner;
 use crate::errors::{Result, closed, invalid};
@@ -81,6 +82,10 @@ impl Transfer {
     fn submit(&self, py: Python, stream: Arg, extras: Extras) -> Result<()> {
         let open = self.open()?;
         let handle = stream.map_or(Ok(open.stream.handle), Stream::handle_of)?;
+        // Each device has its own default stream, and a post can follow only one.
+        if let Some(default @ (Handle::LEGACY | Handle::PER_THREAD)) = handle {
+            open.other_devices.iter().try_for_each(|device| await_stream(py, default, *device))?;
+        }
         let post = || {
             let stream = handle.map(Handle::stream);
             let mut post = stream.as_ref().map_or(Post::now(), Post::after);

@@ -17,6 +17,8 @@ pub struct Open {
     pub cache: RegionCache,
     /// What its posts follow by default.
     pub stream: Stream,
+    /// The devices of local arrays, but for the one that copies.
+    pub other_devices: Vec<usize>,
     pub waiters: Arc<Waiters>,
 }
 

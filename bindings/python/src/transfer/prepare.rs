@@ -1,5 +1,7 @@
 //! From a constructor's arguments to a prepared transfer.
 
+use std::collections::BTreeSet;
+
 use cuda_ipc_cache::{Layer, Op};
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyList, PyTuple};
@@ -52,6 +54,8 @@ pub fn prepare(
         Some(device) => device,
         None => args::device(options.device)?,
     };
+    let devices = arrays.iter().flatten().filter_map(|array| array.device);
+    let other_devices = Vec::from_iter(BTreeSet::from_iter(devices.filter(|it| *it != device)));
     let keys = keys.iter().map(|key| key.get().for_transfer()).collect::<Result<Vec<_>, _>>()?;
     let is_cached = keys.iter().all(|key| key.len() == 0 || cache.contains(key, device));
     let ends = Ends { cache: cache.clone(), op, device, keys, locals };
@@ -64,7 +68,8 @@ pub fn prepare(
     };
     let (transfer, method) =
         if is_cached { wait::briefly(py, work)? } else { wait::elsewhere(py, work)? };
-    let open = Open { transfer, cache: cache.clone(), stream, waiters: Default::default() };
+    let open =
+        Open { transfer, cache: cache.clone(), stream, other_devices, waiters: Default::default() };
     Ok(Transfer::of(open, device, method))
 }
 

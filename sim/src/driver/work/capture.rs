@@ -28,6 +28,7 @@ struct Capture {
     origin: u64,
     thread: u64,
     mode: u32,
+    context: u64,
     /// The context whose legacy stream is off limits, if the origin is a blocking stream.
     blocks: Option<u64>,
     is_valid: bool,
@@ -65,6 +66,12 @@ impl Captures {
             false => capture.mode == GLOBAL && MODE.get() == GLOBAL,
         };
         self.invalidate(driver, hit, STREAM_CAPTURE_UNSUPPORTED, symbol)
+    }
+
+    /// No mode of capture allows a wait for the whole of its context.
+    pub fn check_context_wait(&self, driver: &Driver, context: u64) -> Outcome {
+        let hit = |capture: &Capture| capture.context == context;
+        self.invalidate(driver, hit, STREAM_CAPTURE_UNSUPPORTED, "waiting for a context")
     }
 
     #[inline(always)]
@@ -142,7 +149,14 @@ pub fn begin(driver: &'static Driver, stream: u64, mode: u32) -> Outcome {
     require(!lane.is_capturing(), ILLEGAL_STATE)?;
     let (origin, blocks) = (lane.stream.handle(), lane.is_blocking().then(|| lane.context.id()));
     let mut list = locked(&driver.captures.list);
-    list.push(Capture { origin, thread: sys::thread_id(), mode, blocks, is_valid: true });
+    list.push(Capture {
+        origin,
+        thread: sys::thread_id(),
+        mode,
+        context: lane.context.id(),
+        blocks,
+        is_valid: true,
+    });
     lane.stream.capture.store(origin, Relaxed);
     driver.captures.any.store(true, Relaxed);
     Ok(())
