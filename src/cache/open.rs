@@ -101,6 +101,10 @@ fn root_cause(grant: &Grant, error: Error) -> Error {
     let asked = if error.kind() == ErrorKind::Driver { grant.confirm() } else { grant.catch_up() };
     match asked {
         Err(end @ (Error::Revoked | Error::PeerGone { .. })) => end,
+        Err(Error::PeerFailed { peer, reason }) => {
+            let reason = format!("{reason}, when asked if its memory is still there after {error}");
+            Error::PeerFailed { peer, reason }
+        }
         _ => error,
     }
 }

@@ -208,10 +208,21 @@ impl Actor {
             Err(error) => error,
         };
         let board = self.board;
+        // Midway through a free, the driver refuses the handle but still shows the allocation.
+        let met_a_free = |offer: &Offer| {
+            let open = match offer.keys[0].kind() {
+                Kind::Legacy => "cuIpcOpenMemHandle_v2",
+                Kind::PoolFd | Kind::PoolFabric => "cuMemPoolImportPointer",
+                Kind::VmmFd | Kind::VmmFabric => return false,
+            };
+            let is_its_open = matches!(error, Error::Driver { call, .. } if call == open);
+            is_its_open && offer.automatic && board.is_withdrawn(offer)
+        };
         board.count(match error.kind() {
             ErrorKind::Revoked if offers.iter().any(|it| board.is_withdrawn(it)) => Tally::Revoked,
             ErrorKind::PeerGone if offers.iter().any(|it| board.is_orphaned(it)) => Tally::PeerGone,
             ErrorKind::StaleOverlap if self.plan.careless => return None,
+            ErrorKind::Driver if offers.iter().any(met_a_free) => return None,
             ErrorKind::OutOfMemory => Tally::Faults,
             ErrorKind::PeerFailed if error.to_string().contains("OUT_OF_MEMORY") => Tally::Faults,
             _ => panic!("{error:?}, for {offers:?}"),

@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Test> {
         an_old_key_never_shows_the_pages_swapped_in: VMM,
         a_grant_finds_that_the_memory_was_replaced: Kind::ALL,
         a_free_between_grant_and_open_gives_revoked: [Kind::Legacy, Kind::PoolFd, Kind::PoolFabric],
+        a_failed_open_is_explained_as_far_as_the_exporter_can: [Kind::VmmFabric],
         collect_revokes_what_was_freed_and_nothing_else: Kind::ALL,
         a_new_key_revokes_the_allocation_that_it_replaces: Kind::ALL,
         twenty_thousand_tensors_cost_one_open_for_each_segment: Kind::ALL,
@@ -137,6 +138,28 @@ fn a_free_between_grant_and_open_gives_revoked(kind: Kind) {
 
         map.wait();
         importer.eventually_maps_nothing();
+    }
+}
+
+fn a_failed_open_is_explained_as_far_as_the_exporter_can(kind: Kind) {
+    const IMPORT: &str = "cuMemImportFromShareableHandle";
+    const LOOK: &str = "cuPointerGetAttributes";
+    for can_look in [true, false] {
+        let world = World::simulated(&<_>::default());
+        let (exporter, importer) = world.pair();
+        let (memory, key) = allocate(&exporter, kind, 1);
+        importer.controls().hang(IMPORT);
+        let map = importer.start(key, |key| format!("{:?}", cache().map(&key, 0).unwrap_err()));
+        eventually("the open has begun", || importer.controls().hung_threads(IMPORT) == 1);
+        if !can_look {
+            exporter.controls().fail_from(LOOK, 1, 999);
+        }
+        exporter.run(memory, Memory::free);
+        importer.controls().release(IMPORT);
+
+        let error = map.wait();
+        let words: &[_] = if can_look { &["Revoked"] } else { &["PeerFailed", LOOK, IMPORT] };
+        assert!(words.iter().all(|word| error.contains(word)), "{error}");
     }
 }
 
