@@ -171,7 +171,9 @@ impl<M, G: Granted> State<M, G> {
                 true if !freed => !self.try_evict(number),
                 true => !self.retire(number, Cause::Revoked, done),
                 false => {
-                    self.settle(number).and(self.entries[number as usize].1.as_ref()).is_some()
+                    // Its last lease may have ended without a word.
+                    self.settle(number);
+                    self.entries[number as usize].1.is_some()
                 }
             };
         }

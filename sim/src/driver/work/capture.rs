@@ -29,9 +29,15 @@ struct Capture {
     thread: u64,
     mode: u32,
     context: u64,
-    /// The context whose legacy stream is off limits, if the origin is a blocking stream.
-    blocks: Option<u64>,
+    is_blocking: bool,
     is_valid: bool,
+}
+
+impl Capture {
+    /// A capture of a blocking stream puts its context's legacy stream off limits.
+    fn blocks(&self, legacy: &Lane) -> bool {
+        self.is_blocking && self.context == legacy.context.id()
+    }
 }
 
 impl Captures {
@@ -82,7 +88,7 @@ impl Captures {
     #[cold]
     fn check_stream_during_capture(&self, lane: &Lane) -> Outcome {
         if lane.is_legacy() {
-            let hit = |capture: &Capture| capture.blocks == Some(lane.context.id());
+            let hit = |capture: &Capture| capture.blocks(lane);
             return self.invalidate(
                 lane.driver,
                 hit,
@@ -147,14 +153,14 @@ pub fn begin(driver: &'static Driver, stream: u64, mode: u32) -> Outcome {
     require(mode <= RELAXED, INVALID_VALUE)?;
     require(!lane.is_legacy(), STREAM_CAPTURE_UNSUPPORTED)?;
     require(!lane.is_capturing(), ILLEGAL_STATE)?;
-    let (origin, blocks) = (lane.stream.handle(), lane.is_blocking().then(|| lane.context.id()));
+    let origin = lane.stream.handle();
     let mut list = locked(&driver.captures.list);
     list.push(Capture {
         origin,
         thread: sys::thread_id(),
         mode,
         context: lane.context.id(),
-        blocks,
+        is_blocking: lane.is_blocking(),
         is_valid: true,
     });
     lane.stream.capture.store(origin, Relaxed);
@@ -175,8 +181,8 @@ pub fn status(driver: &'static Driver, stream: u64, out: Ptr<u32>) -> Outcome {
     if !captures.any.load(Relaxed) {
         return out.set(0);
     }
-    let is_blocked = lane.is_legacy()
-        && locked(&captures.list).iter().any(|capture| capture.blocks == Some(lane.context.id()));
+    let is_blocked =
+        lane.is_legacy() && locked(&captures.list).iter().any(|capture| capture.blocks(&lane));
     require(!is_blocked, STREAM_CAPTURE_IMPLICIT)?;
     out.set(
         captures
