@@ -1,5 +1,6 @@
 //! What this run has put on disk, removed at its end or on Ctrl-C.
 
+use std::fs::File;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
@@ -9,14 +10,16 @@ use signal_hook::iterator::Signals;
 
 use crate::failure::{Failure, Result};
 
-static PATHS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+/// Each has a spare fd, because emptying a directory takes one and the run may use up the rest.
+static PATHS: Mutex<Vec<(PathBuf, File)>> = Mutex::new(Vec::new());
 
 /// Makes a file or directory that lasts as long as this run.
 pub fn make(create: impl FnOnce() -> Result<PathBuf>) -> Result<PathBuf> {
     // Held throughout, so that a signal cannot come between making the path and listing it.
     let mut paths = PATHS.lock().unwrap_or_else(PoisonError::into_inner);
     watch_signals()?;
-    create().inspect(|path| paths.push(path.clone()))
+    let spare = File::open("/dev/null").map_err(Failure::cannot("open /dev/null"))?;
+    create().inspect(|path| paths.push((path.clone(), spare)))
 }
 
 /// From now on a signal removes the paths and ends the run, even in a container's first process,
@@ -48,7 +51,8 @@ fn is_ignored(signal: i32) -> bool {
 }
 
 pub fn remove_all() {
-    for path in PATHS.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+    for (path, spare) in PATHS.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+        drop(spare);
         let _ = std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path));
     }
 }

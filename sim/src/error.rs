@@ -7,9 +7,7 @@ use std::path::PathBuf;
 #[non_exhaustive]
 pub enum Error {
     /// A file of the machine could not be made, opened or mapped.
-    #[error(
-        "cannot use {path}: {source}; set CUDA_SIM_MACHINE to a writable directory that allows sparse 8 TiB files"
-    )]
+    #[error("cannot use {path}: {source}; {}", cure(source))]
     Machine {
         /// The file or directory.
         path: PathBuf,
@@ -30,5 +28,12 @@ pub enum Error {
 impl Error {
     pub(crate) fn at(path: &std::path::Path) -> impl FnOnce(std::io::Error) -> Self {
         move |source| Self::Machine { path: path.to_owned(), source }
+    }
+}
+
+fn cure(error: &std::io::Error) -> &'static str {
+    match error.raw_os_error() {
+        Some(libc::EMFILE) => "raise the fd limit (ulimit -n)",
+        _ => "set CUDA_SIM_MACHINE to a writable directory that allows sparse 8 TiB files",
     }
 }

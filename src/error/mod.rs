@@ -40,7 +40,7 @@ pub enum Error {
     #[error("there is no device {device}: this process sees {count}")]
     InvalidDevice { device: usize, count: usize },
 
-    #[error("{call} failed with {code}")]
+    #[error("{call} failed with {code}{}", driver_cure(*code))]
     Driver { call: &'static str, code: DriverCode },
 
     #[error("the CUDA driver has shut down")]
@@ -192,6 +192,16 @@ impl Error {
             return Err(Self::OutOfRange { offset, len, available });
         }
         Ok(())
+    }
+}
+
+/// The driver does not say which system call failed, but each handle that it exports takes an fd.
+fn driver_cure(code: DriverCode) -> &'static str {
+    match code {
+        DriverCode::OPERATING_SYSTEM => {
+            "; if the process is out of fds, raise the fd limit (ulimit -n)"
+        }
+        _ => "",
     }
 }
 

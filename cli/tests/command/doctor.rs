@@ -103,7 +103,18 @@ fn low_fd_limit_is_a_warning() {
     assert_check(&findings["machine"], "fd limit", "warning", "ulimit -n");
 }
 
+/// Each limit runs out at another step. Which one depends on the fds that the test inherited.
 fn exhausted_fd_limit_names_the_cure() {
-    let ran = under(&["prlimit", "--nofile=14"], "doctor --simulator").run();
-    ran.exits(1).prints("FAILED").prints("-> raise the fd limit");
+    const LOADER_FAILED: Option<i32> = Some(127);
+    let run = |limit| under(&["prlimit", &format!("--nofile={limit}")], "doctor --simulator").run();
+    let started = (3..100).map(run).skip_while(|ran| ran.status == LOADER_FAILED);
+    let mut failed_checks = 0;
+    for ran in started.take_while(|ran| ran.status != Some(0)) {
+        let ran = ran.exits(1);
+        let failed = ran.stdout.matches("FAILED").count();
+        let report = if failed == 0 { &ran.stderr } else { &ran.stdout };
+        assert_eq!(report.matches("raise the fd limit").count(), failed.max(1), "{ran:#?}");
+        failed_checks += failed;
+    }
+    assert!(failed_checks > 0, "no limit was low enough");
 }

@@ -111,7 +111,7 @@ pub fn files_in(dir: &Path) -> Vec<PathBuf> {
 
 #[derive(Debug)]
 pub struct Ran {
-    status: Option<i32>,
+    pub status: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
