@@ -72,9 +72,10 @@ impl World {
     /// The real driver, whichever is under test.
     pub fn on_real_driver() -> Self {
         use std::os::unix::fs::PermissionsExt;
-        let open_to_all = std::fs::Permissions::from_mode(0o755);
-        let dir = tempfile::Builder::new().prefix("cic-test-").permissions(open_to_all).tempdir();
-        Self { machine: None, dir: dir.expect("a temporary directory") }
+        let dir = tempfile::TempDir::with_prefix("cic-test-").expect("a temporary directory");
+        // Other users must get in, whatever the umask.
+        std::fs::set_permissions(&dir, std::fs::Permissions::from_mode(0o755)).unwrap();
+        Self { machine: None, dir }
     }
 
     /// The simulator, whichever driver is under test.

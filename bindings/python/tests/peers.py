@@ -14,7 +14,12 @@ import pytest
 
 from driver import PATIENCE
 
-PRELUDE = "import os, signal, sys, threading, time\nimport cuda_ipc_cache as cic\n"
+# A background job starts with SIGINT ignored, and Python then sets no handler of its own.
+PRELUDE = """\
+import os, signal, sys, threading, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
+import cuda_ipc_cache as cic
+"""
 _names = itertools.count()
 
 
