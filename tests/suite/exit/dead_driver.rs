@@ -1,5 +1,7 @@
 //! Teardown with the driver gone, going, or alive and failing.
 
+use std::collections::BTreeSet;
+
 use cuda_ipc_cache::{Kind, is_initialized, shutdown};
 use testkit::{Ending, Held, MIB, Process, Test, World, sim, tests};
 
@@ -95,11 +97,25 @@ fn nothing_of_any_sort_is_released_into_a_dead_driver() {
     stage.finish();
 }
 
-/// Kills the driver at the first call of `end`, then at the second, and so on until it survives.
-/// `threads` is how many may be on their way into the driver at that moment.
+/// `threads` is how many may be on their way into the driver as it dies. Several take turns
+/// differently in each run, so one sweep can miss a call.
 fn kill_the_driver_at_each_call(threads: usize, end: fn(&Process, Held<Handles>)) {
+    let mut missed = BTreeSet::from(Kind::ALL.map(close_call));
+    missed.insert("cuCtxPopCurrent_v2");
+    for _ in 0..if threads == 1 { 1 } else { 20 } {
+        missed = &missed - &sweep(threads, end);
+        if missed.is_empty() {
+            return;
+        }
+    }
+    panic!("the driver never died in {missed:?}");
+}
+
+/// Kills the driver at the first call of `end`, then at the second, and so on until it survives.
+/// Returns the calls that it refused.
+fn sweep(threads: usize, end: fn(&Process, Held<Handles>)) -> BTreeSet<&'static str> {
     let stage = Stage::simulated();
-    let mut met = std::collections::BTreeSet::new();
+    let mut met = BTreeSet::new();
     for n in 1.. {
         let subject = stage.process(&format!("subject {n}")).spawn();
         subject.run(Moment::BetweenOurHookAndTheDrivers, late::choose);
@@ -116,10 +132,8 @@ fn kill_the_driver_at_each_call(threads: usize, end: fn(&Process, Held<Handles>)
         assert!(refused.len() <= threads, "at call {n}: {refused:?}");
         met.extend(refused);
     }
-    for call in Kind::ALL.map(close_call).into_iter().chain(["cuCtxPopCurrent_v2"]) {
-        assert!(met.contains(call), "the driver never died in {call}: {met:?}");
-    }
     stage.finish();
+    met
 }
 
 fn the_driver_may_die_at_each_call_of_exit() {

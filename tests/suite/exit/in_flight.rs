@@ -91,7 +91,10 @@ fn ctrl_c_lets_copies_finish_and_their_notifications_go_out() {
     let subject = with_copies_in_flight(&stage, "50s");
     // SAFETY: the handler has the right signature.
     subject.run((), |()| _ = unsafe { libc::signal(libc::SIGINT, on_interrupt as *const () as _) });
-    subject.signal(libc::SIGINT);
+    // To the main thread: a simulated stream that took the signal would never run its copy.
+    let pid = subject.pid() as i32;
+    // SAFETY: the subject has not been reaped, so the pid is still its own.
+    assert_eq!(unsafe { libc::syscall(libc::SYS_tgkill, pid, pid, libc::SIGINT) }, 0);
     super::stage::await_log(&subject, &["tearing down"]);
     assert_eq!(closes(&subject), [0; 3]);
 
