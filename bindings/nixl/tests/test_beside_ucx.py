@@ -3,7 +3,8 @@
 from statistics import median
 
 import pytest
-from world import IS_REAL, eventually, fails
+from driver import IS_REAL, eventually
+from world import fails
 
 from build import PLUGIN
 

@@ -1,7 +1,8 @@
 """Mappings come with metadata, and go with it, with their registration or with their exporter."""
 
 import pytest
-from world import IS_REAL, KINDS, eventually, fails, pair
+from driver import IS_REAL, eventually
+from world import KINDS, fails, pair
 
 OPEN = "cuIpcOpenMemHandle_v2"
 IMPORTS = ["legacy_mappings", "vmm_mappings", "imported_pools"]

@@ -3,7 +3,8 @@
 import random
 
 import pytest
-from world import KINDS, MIB, eventually, fails, pair
+from driver import MIB, eventually
+from world import KINDS, fails, pair
 
 WINDOW = 1024
 

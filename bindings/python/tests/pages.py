@@ -1,14 +1,13 @@
 """VMM memory whose pages a test swaps, as an engine's allocator does."""
 
-from ctypes import c_int, c_uint32
+from ctypes import c_int
 
 import numpy as np
 
 import driver
 from arrays import InterfaceArray
 
-CHUNK = 2 * driver.MIB
-READ, READ_WRITE = 1, 3
+CHUNK, READ, READ_WRITE = driver.CHUNK, driver.READ, driver.READ_WRITE
 
 
 class Pages(InterfaceArray):
@@ -16,17 +15,14 @@ class Pages(InterfaceArray):
 
     def __init__(self, chunks=1, backed=None, readonly=False):
         self.size, self.stream, self.readonly = chunks * CHUNK, None, readonly
-        self.base = self.first = driver.get("cuMemAddressReserve", self.size, 0, 0, 0)
+        self.base = self.first = driver.reserve(self.size)
         self.expected = np.empty(self.size, np.uint8)
         for chunk in range(backed or chunks):
             self.back(1, chunk)
 
     def back(self, byte, chunk=0):
-        ptr, pinned_with_fd_on_device_0 = self.base + chunk * CHUNK, (c_uint32 * 8)(1, 1, 1, 0)
-        handle = driver.get("cuMemCreate", CHUNK, pinned_with_fd_on_device_0, 0)
-        driver.call("cuMemMap", ptr, CHUNK, 0, handle, 0)
-        driver.call("cuMemRelease", handle)
-        driver.call("cuMemSetAccess", ptr, CHUNK, (c_int * 3)(1, 0, READ_WRITE), 1)
+        ptr = self.base + chunk * CHUNK
+        driver.map_chunk(ptr)
         driver.call("cuMemsetD8_v2", ptr, byte, CHUNK)
         driver.call("cuStreamSynchronize", 0)
 
@@ -47,4 +43,4 @@ def byte_at(ptr):
 
 def access(ptr):
     """What the driver lets this process's device 0 do there."""
-    return driver.get("cuMemGetAccess", (c_int * 2)(1, 0), ptr)
+    return driver.get("cuMemGetAccess", (c_int * 2)(driver.ON_DEVICE, 0), ptr)

@@ -61,13 +61,12 @@ def test_ctrl_c_ends_a_wait(peer, wait):
 def test_ctrl_c_during_the_first_use_loses_no_thread():
     program = """
         import driver
-        simulator = driver.ctypes.CDLL(os.environ["CUDA_IPC_CACHE_DRIVER"])
-        simulator.cuSimControl(None, b"hang=cuInit")
+        driver.control("hang=cuInit")
 
         def interrupt():
-            driver.eventually(lambda: simulator.cuSimRead(None, b"hung:cuInit") > 0)
+            driver.eventually(lambda: driver.read("hung:cuInit") > 0)
             os.kill(os.getpid(), signal.SIGINT)
-            simulator.cuSimControl(None, b"release=cuInit")
+            driver.control("release=cuInit")
 
         threading.Thread(target=interrupt).start()
         try:

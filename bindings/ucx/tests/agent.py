@@ -1,7 +1,6 @@
 """An agent of NIXL's unmodified Python API, in a process of a test."""
 
 import ctypes
-import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -57,8 +56,7 @@ class Agent:
             thread.submit(add).result()
 
     def share(self, kind="legacy", size=1 << 20, device=0, backends=()):
-        memory = Memory(driver.allocate(kind, size, device), size, device)
-        self.write(memory, os.urandom(size))
+        memory = Memory.allocate(kind, size, device).scramble()
         self.register(memory, backends=backends)
         return memory
 
@@ -78,10 +76,10 @@ class Agent:
         self.nixl.deregister_memory(self.nixl.get_reg_descs([(*m, "") for m in memories], "VRAM"))
 
     def read(self, memory):
-        return driver.read(*memory)
+        return memory.read()
 
     def write(self, memory, data):
-        driver.write(memory.ptr, data, memory.device)
+        memory.write(data)
 
     def metadata(self):
         return self.nixl.get_agent_metadata()

@@ -11,7 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from world import IS_REAL, MIB, World, link_simulator
+from driver import IS_REAL, MIB
+from world import World, link_simulator
 
 BLOCK, SIZE, SAMPLES = 4096, 64 * MIB, 5 if IS_REAL else 21
 # Descriptors in a request, and requests in a sample.

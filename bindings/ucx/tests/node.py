@@ -15,23 +15,23 @@ class Node:
         from agent import Agent
 
         if "UCX" in backends:
-            driver.use(0)
+            driver.use_device(0)
         return Agent(name, list(backends), config)
 
     def worker(self, library, device=0):
         return Worker(library, device)
 
     def allocate(self, kind, size=1 << 20):
-        return Memory(driver.allocate(kind, size, 0), size, 0)
+        return Memory.allocate(kind, size)
 
     def free(self, memory):
-        driver.cu("cuMemFree_v2", memory.ptr)
+        driver.free(memory.ptr)
 
     def control(self, text, process=None):
         driver.control(text, process)
 
     def count(self, what, process=None):
-        return driver.count(what, process)
+        return driver.read(what, process)
 
     def entries(self):
         """How many entries libcic's cache holds, on either driver."""

@@ -10,7 +10,8 @@ import sys
 import pytest
 
 from conftest import COMMAND, package
-from world import HERE, IS_REAL, MIB, PATIENCE, ROOT
+from driver import IS_REAL, MIB
+from world import HERE, PATIENCE, ROOT
 
 # Stands for a UCX of another version or layout, and passes all else on to the real one.
 OTHER_UCX = """

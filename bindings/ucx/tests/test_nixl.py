@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from world import KINDS_BY_FD, MIB, eventually, fails, mappings
+from driver import MIB, eventually
+from world import KINDS_BY_FD, fails, mappings
 
 LAYERS, PAGE = 2, 4096
 # Three chunks of VMM memory.

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from world import KINDS_BY_FD, MIB, MOMENT_MS, eventually, mappings
+from driver import MIB, eventually
+from world import KINDS_BY_FD, MOMENT_MS, mappings
 
 GOOD, BUSY, BAD_ADDRESS = "Success", "Operation in progress", "Address not valid"
 # The VMM range has three chunks.

@@ -1,11 +1,9 @@
 """The importer's side of a timed NIXL request."""
 
-import os
 import time
 
 import numpy as np
 
-import driver
 from agent import package
 
 
@@ -54,13 +52,13 @@ class Timer:
         return (time.perf_counter() - start) / repeats, (time.process_time() - cpu) / repeats
 
     def scramble(self):
-        driver.write(self.local.ptr, os.urandom(self.local.size), self.local.device)
+        self.local.scramble()
 
     def check(self, remote):
         """`remote` is the peer's memory after a request."""
         sides = (
             np.frombuffer(it, np.uint8).reshape(-1, self.block)
-            for it in [driver.read(*self.local), remote]
+            for it in [self.local.read(), remote]
         )
         ours, theirs = (side[order] for side, order in zip(sides, self.orders, strict=True))
         assert np.array_equal(ours, theirs), "wrong bytes"

@@ -1,7 +1,6 @@
 """A worker of UCX's released wheel, in a process of a test."""
 
 import ctypes
-import os
 from ctypes import byref, c_int, c_int8, c_uint64, c_void_p
 
 import driver
@@ -13,7 +12,7 @@ NO_OPTIONS = (c_uint64 * 32)()
 
 class Worker:
     def __init__(self, library, device):
-        driver.use(device)
+        driver.use_device(device)
         self.library, self.device = ctypes.CDLL(library), device
         address, size = c_void_p(), c_uint64()
         self.check("start", byref(address), byref(size))
@@ -43,15 +42,13 @@ class Worker:
         return endpoint.value
 
     def allocate(self, kind, size):
-        memory = Memory(driver.allocate(kind, size, self.device), size, self.device)
-        self.write(memory, os.urandom(size))
-        return memory
+        return Memory.allocate(kind, size, self.device).scramble()
 
     def read(self, memory):
-        return driver.read(*memory)
+        return memory.read()
 
     def write(self, memory, data):
-        driver.write(memory.ptr, data, memory.device)
+        memory.write(data)
 
     def map(self, memory):
         """Its handle and its packed key."""

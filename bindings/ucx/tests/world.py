@@ -4,23 +4,20 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from multiprocessing import Pipe
 from pathlib import Path
 
 import pytest
+
+from driver import IS_REAL
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
 PATIENCE = 120
 # Time for something to finish, if it wrongly could.
 MOMENT_MS = 20
-MIB = 1 << 20
 KINDS = ["legacy", "vmm_fd", "vmm_fabric", "pool_fd", "pool_fabric"]
 KINDS_BY_FD = ["legacy", "vmm_fd", "pool_fd"]
-DRIVER = os.environ.get("CIC_TEST_DRIVER", "").lower()
-assert DRIVER in ["", "sim", "simulator", "real"], "CIC_TEST_DRIVER is neither real nor sim"
-IS_REAL = DRIVER == "real"
 
 # UCX gets no network device but loopback, and NIXL no listener, etcd or telemetry.
 CONFINED = {
@@ -40,14 +37,6 @@ def link_simulator(built, directory):
     for name in ["libcuda.so.1", "libnvidia-ml.so.1"]:
         (directory / name).symlink_to(built / "libcuda_ipc_cache_sim.so")
     return directory
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
-    return result
 
 
 def mappings(process, kind, own=1):
