@@ -2,7 +2,8 @@
 //! checked keys, and imports with holes or old pages, come here.
 
 use std::ops::Range;
-use std::sync::{Arc, mpsc};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak, mpsc};
 use std::time::Instant;
 
 use rangemap::RangeSet;
@@ -24,6 +25,43 @@ struct Use {
     is_checked: bool,
     /// Offsets.
     parts: Vec<Range<u64>>,
+}
+
+impl Use {
+    fn add_parts(&mut self, touched: &[Range<u64>]) {
+        let PeerRange { ptr, len, .. } = *self.range;
+        self.parts.extend(within(touched, ptr..ptr + len).map(|it| it.start - ptr..it.end - ptr));
+    }
+}
+
+/// A peer's VMM range that is the local side of a copy, under a lease of the caller's.
+#[derive(Clone, Debug)]
+pub struct MappedRange(Weak<PeerRange>);
+
+impl MappedRange {
+    /// The one whose reservation starts at `ptr`.
+    pub fn at(ptr: u64) -> Option<Self> {
+        super::origin::peer_range_at(ptr).map(Self)
+    }
+
+    /// Whether [`MappedRange::make_current`] asks the exporter.
+    pub fn is_checked(&self) -> bool {
+        self.0.upgrade().is_some_and(|range| range.has_checked_key.load(Relaxed))
+    }
+
+    /// What [`Mapping::ptr_for_copy`] does, for the addresses `touched`, which are in order.
+    #[cold]
+    pub fn make_current(&self, touched: &[Range<u64>], deadline: Deadline) -> Result<()> {
+        let Some(range) = self.0.upgrade() else { return Ok(()) };
+        let mut only = Use { range, leases: 0, is_checked: self.is_checked(), parts: Vec::new() };
+        only.add_parts(touched);
+        match ask_exporters(std::slice::from_ref(&only), deadline) {
+            // A dead exporter's pages change no more.
+            Ok(()) | Err(Error::PeerGone { .. }) => {}
+            Err(error) => return Err(error),
+        }
+        only.range.update(&only.parts, 0, deadline)?.then_some(()).ok_or(Error::Suspended)
+    }
 }
 
 /// Sorts ranges of addresses, and joins those that have no room for a chunk between them.
@@ -55,6 +93,7 @@ pub(super) fn update(
     STORE.read_imports(doubtful, |lease, import| match (import.peer_range(), lease.entry.view()) {
         (Some(range), _) => {
             let is_checked = lease.entry.key_flags() & KeyFlags::CHECKED.bits() != 0;
+            range.has_checked_key.fetch_or(is_checked, Relaxed);
             uses.push(Use { range: range.clone(), leases: 1, is_checked, parts: Vec::new() });
         }
         (None, view) => own.insert(view.ptr..view.ptr + view.len),
@@ -66,10 +105,7 @@ pub(super) fn update(
         first.is_checked |= is_same && next.is_checked;
         is_same
     });
-    for Use { range, parts, .. } in &mut uses {
-        let within = within(touched, range.ptr..range.ptr + range.len);
-        parts.extend(within.map(|part| part.start - range.ptr..part.end - range.ptr));
-    }
+    uses.iter_mut().for_each(|it| it.add_parts(touched));
     ask_exporters(&uses, deadline)?;
     let mut is_whole = true;
     for Use { range, leases, parts, .. } in &uses {

@@ -22,7 +22,7 @@ mod working_set;
 use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use current::{join_touched, make_current};
+pub(crate) use current::{MappedRange, join_touched, make_current};
 pub use mapping::Mapping;
 use miss::Started;
 pub(crate) use origin::{import_at, leased_keys};

@@ -203,7 +203,8 @@ impl Source<'_> {
             }
         }
         if !matches!(opened.memory, Memory::Own(_)) {
-            origin::add_import(ptr, opened.len);
+            let range = opened.peer_range().map(Arc::downgrade).unwrap_or_default();
+            origin::add_import(ptr, opened.len, range);
         }
         Ok(opened)
     }

@@ -1,23 +1,25 @@
 //! Tells whose memory a mapped pointer is, so that it can be passed on under its owner's key.
 
 use std::collections::BTreeMap;
+use std::sync::Weak;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
+use super::peer_range::PeerRange;
 use super::upkeep::STORE;
 use crate::ctx::GpuId;
 use crate::key::KeyFlags;
 use crate::{RemoteKey, Result};
 
-/// The end of each import, by its start.
-static IMPORTS: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
+/// The end of each import, by its start, and its range if it is of VMM memory.
+static IMPORTS: Mutex<BTreeMap<u64, (u64, Weak<PeerRange>)>> = Mutex::new(BTreeMap::new());
 /// Their number, so that a process that only exports takes no lock.
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
-pub fn add_import(ptr: u64, len: u64) {
+pub fn add_import(ptr: u64, len: u64, range: Weak<PeerRange>) {
     let mut imports = IMPORTS.lock();
-    imports.insert(ptr, ptr + len);
+    imports.insert(ptr, (ptr + len, range));
     COUNT.store(imports.len(), Relaxed);
 }
 
@@ -31,7 +33,13 @@ pub fn remove_import(ptr: u64) {
 #[inline]
 pub fn import_at(ptr: u64) -> Option<u64> {
     let imports = (COUNT.load(Relaxed) > 0).then(|| IMPORTS.lock())?;
-    imports.range(..=ptr).next_back().filter(|(_, end)| ptr < **end).map(|(start, _)| *start)
+    imports.range(..=ptr).next_back().filter(|(_, (end, _))| ptr < *end).map(|(start, _)| *start)
+}
+
+/// The imported VMM range that starts at `ptr`.
+pub fn peer_range_at(ptr: u64) -> Option<Weak<PeerRange>> {
+    let imports = (COUNT.load(Relaxed) > 0).then(|| IMPORTS.lock())?;
+    imports.get(&ptr).map(|(_, range)| range.clone())
 }
 
 /// The watched keys that have a lease and a living exporter, each with where it is mapped.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -36,6 +37,8 @@ pub struct PeerRange {
     pub len: u64,
     /// Missing for an unwatched key's, which nobody tells of changes.
     pub grant: Option<Arc<Grant>>,
+    /// Whether a checked key has been used with it.
+    pub has_checked_key: AtomicBool,
     /// `None` once it is closed. Its holder may wait for the exporter and the driver.
     memory: Mutex<Option<AddressRange>>,
     news: Mutex<News>,
@@ -59,7 +62,8 @@ impl PeerRange {
         let reservation = kept.map_or_else(|| with_room(|| Reservation::new(len)), Ok)?;
         let (ptr, grant) = (reservation.ptr, source.granted.map(|it| it.grant.clone()));
         let memory = Mutex::new(Some(AddressRange::new(reservation, source.layout.read_only)));
-        let range = Arc::new(Self { id, ptr, len, grant, memory, news: Mutex::default() });
+        let (has_checked_key, news) = Default::default();
+        let range = Arc::new(Self { id, ptr, len, grant, has_checked_key, memory, news });
         range.fill(source, first).inspect_err(|_| range.close())?;
         Ok(range)
     }

@@ -79,7 +79,7 @@ impl Error {
                 K::InvalidArgument
             }
             Self::OutOfRange { .. } => K::OutOfRange,
-            Self::InvalidArray { .. } => K::InvalidArgument,
+            Self::InvalidArray { .. } | Self::OverlappingArrays { .. } => K::InvalidArgument,
             Self::InvalidBlock { .. } => K::InvalidBlock,
             Self::NotShareable { .. } => K::NotShareable,
             Self::Unsupported { .. } | Self::SamePid { .. } => K::Unsupported,

@@ -5,7 +5,6 @@ mod holders;
 mod kind;
 mod unshareable;
 
-use std::collections::TryReserveError;
 use std::fmt;
 use std::time::Duration;
 
@@ -77,6 +76,14 @@ pub enum Error {
 
     #[error("array {name} cannot be copied: {reason}")]
     InvalidArray { index: usize, name: Box<str>, reason: Box<str> },
+
+    #[error(
+        "the destination of array {} overlaps the source of array {}; copy through other memory, or \
+         in two transfers",
+        names[0],
+        names[1]
+    )]
+    OverlappingArrays { indices: [usize; 2], names: Box<[String; 2]> },
 
     #[error("{ptr:#x} {cause}")]
     NotShareable { ptr: u64, cause: Unshareable },
@@ -202,11 +209,13 @@ impl Error {
 
     /// Gives an error about an array the name that goes with its index. Others stay as they are.
     #[must_use]
-    pub fn with_array_name(mut self, name_of: impl FnOnce(usize) -> String) -> Self {
-        if let Self::InvalidArray { index, name, .. } | Self::ReadOnlyArray { index, name } =
-            &mut self
-        {
-            *name = name_of(*index).into();
+    pub fn with_array_name(mut self, name_of: impl Fn(usize) -> String) -> Self {
+        match &mut self {
+            Self::InvalidArray { index, name, .. } | Self::ReadOnlyArray { index, name } => {
+                *name = name_of(*index).into();
+            }
+            Self::OverlappingArrays { indices, names } => **names = indices.map(name_of),
+            _ => {}
         }
         self
     }
@@ -226,7 +235,7 @@ impl Error {
 
     /// For `map_err` on a `try_reserve`.
     #[cold]
-    pub(crate) fn no_memory(_: TryReserveError) -> Self {
+    pub(crate) fn no_memory(_: impl std::error::Error) -> Self {
         Self::Os { action: "allocate host memory", errno: libc::ENOMEM }
     }
 

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 
 use hashbrown::HashMap;
 
-use super::pattern::{Axis, Pair, Pattern};
+use super::pattern::{Axis, Label, Pair, Pattern};
 use super::spare::ARRAY_BYTES;
 use super::{Op, Transfer, engine, spare};
 use crate::driver::RawStream;
@@ -45,14 +45,12 @@ impl Transfer {
         cache: &RegionCache,
         op: Op,
         device: usize,
-        pairs: impl IntoIterator<Item = (&'a ArrayKey, &'a LocalArray), IntoIter: Clone>,
+        pairs: impl IntoIterator<Item = (&'a ArrayKey, &'a LocalArray)>,
     ) -> Result<Self> {
         runtime::check()?;
         let pairs = pairs.into_iter();
         let mut plan =
             spare::take(op, pairs.size_hint().1.map(|count| count.saturating_mul(ARRAY_BYTES)));
-        let keys = pairs.clone().filter_map(|(key, _)| key.key());
-        let mut map = super::plan::mapper(cache, device, keys);
         for (index, (key, local)) in pairs.enumerate() {
             op.check_array(index, key)?;
             let refuse = |why: &str| refusal(index, key.layout(), local.layout(), why);
@@ -60,17 +58,19 @@ impl Transfer {
             let Some(((first, pattern), remote)) = found.zip(key.key()) else { continue };
             let span = local.layout().span();
             plan.locals.find(local.start(), span, device)?.map_err(|why| refuse(&why))?;
-            let base = map(remote)?;
+            let (key, base) = plan.add_key((cache, device), remote)?;
             let first = first.plus(Pair::of(op, local.start(), base));
-            let key_index = plan.add_key(remote, base)?;
+            let label = Label { key, item: index as u32 };
+            plan.destinations.add(first.dst.wrapping_sub(op.order(0, base).0), &pattern)?;
             match pattern.axes.is_empty() {
-                true => plan.add_block(first, pattern.row_len, key_index)?,
+                true => plan.add_block(first, pattern.row_len, label)?,
                 false => {
                     let pattern = plan.add_pattern(pattern)?;
-                    plan.add_descriptor(first, pattern, key_index)?;
+                    plan.add_descriptor(first, pattern, label)?;
                 }
             }
         }
+        plan.finish_arrays((cache, device), None)?;
         Self::of(cache, device, plan)
     }
 

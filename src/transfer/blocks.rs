@@ -2,7 +2,7 @@
 
 use crate::{Error, Result};
 
-/// The most blocks in one transfer. A prepared transfer takes 28 bytes for each.
+/// The most blocks in one transfer. A prepared transfer takes 32 bytes for each.
 pub const MAX_BLOCKS: usize = 1 << 24;
 
 /// One contiguous copy between local memory and the range of one key.

@@ -1,6 +1,6 @@
 //! Copies by the driver's own calls: blocks in batches, and strided copies as 2D copies or as rows.
 
-use super::pattern::{Axis, Descriptors, Pair, Pattern};
+use super::pattern::{Axis, Descriptor, Descriptors, Pair, Pattern};
 use super::plan::{Copies, Work};
 use crate::ctx::RelaxedCapture;
 use crate::driver::{self, RawStream};
@@ -19,11 +19,13 @@ const MIN_HEIGHT: u64 = 4;
 pub unsafe fn copy(Work { blocks, strided, .. }: Work, stream: RawStream) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        match blocks.lens {
-            [len] => driver::copy(blocks.dsts[0], blocks.srcs[0], *len, stream)?,
-            _ => copy_blocks(blocks, stream)?,
+        if !strided.list.is_empty() {
+            copy_strided(strided, stream)?;
         }
-        if strided.list.is_empty() { Ok(()) } else { copy_strided(strided, stream) }
+        match blocks.lens {
+            [len] => driver::copy(blocks.dsts[0], blocks.srcs[0], *len, stream),
+            _ => copy_blocks(blocks, stream),
+        }
     }
 }
 
@@ -48,19 +50,20 @@ pub unsafe fn copy_blocks(Copies { dsts, srcs, lens }: Copies, stream: RawStream
 /// Every row stays valid until the stream has done the copies.
 unsafe fn copy_strided(descriptors: &Descriptors, stream: RawStream) -> Result<()> {
     let mut rows = Rows::default();
-    for (first, pattern) in descriptors.iter() {
-        let pages = match &descriptors.pages[pattern.pages.clone()] {
-            [] => &[Pair { dst: 0, src: 0 }],
-            pages => pages,
-        };
+    for stage in descriptors.stages() {
+        for Descriptor { first, pattern, .. } in stage {
+            let pattern = &descriptors.patterns[*pattern as usize];
+            let (pages, len) = (descriptors.pages_of(pattern), pattern.row_len);
+            // SAFETY: the caller's promise.
+            for_each_copy(*first, pattern, &mut |at, height| unsafe {
+                let Some(height) = height else { return rows.add(at, pages, len, stream) };
+                pages.iter().try_for_each(|page| copy_2d(at.plus(*page), len, height, stream))
+            })?;
+        }
         // SAFETY: the caller's promise.
-        for_each_copy(first, pattern, &mut |at, height| unsafe {
-            let Some(height) = height else { return rows.add(at, pages, pattern.row_len, stream) };
-            pages.iter().try_for_each(|it| copy_2d(at.plus(*it), pattern.row_len, height, stream))
-        })?;
+        unsafe { rows.flush(stream) }?;
     }
-    // SAFETY: the caller's promise.
-    unsafe { rows.flush(stream) }
+    Ok(())
 }
 
 /// The rows that wait for the next batch call.
@@ -149,13 +152,9 @@ fn for_each_copy(
     pattern: &Pattern,
     copy: &mut impl FnMut(Pair, Option<Axis>) -> Result<()>,
 ) -> Result<()> {
-    fn walk(at: Pair, axes: &[Axis], visit: &mut impl FnMut(Pair) -> Result<()>) -> Result<()> {
-        let Some((outer, inner)) = axes.split_last() else { return visit(at) };
-        (0..outer.size).try_for_each(|index| walk(at.step(index, outer.stride), inner, visit))
-    }
     let mut others = pattern.axes.clone();
     let height = height_axis(pattern).map(|axis| others.remove(axis));
-    walk(first, &others, &mut |at| copy(at, height))
+    first.for_each_step(&others, &mut |at| copy(at, height))
 }
 
 /// # Safety

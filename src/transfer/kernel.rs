@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
 use super::plan::{Copies, Work};
-use super::table::TILE;
+use super::table::{KernelDescriptor, Launch, TILE};
 use super::table_pool::TablePool;
 use crate::cleanup::{self, Teardown};
 use crate::completion::KernelResources;
@@ -148,13 +148,15 @@ impl Kernel {
         // SAFETY: `keep` gets the memory, even if the upload fails.
         let written = unsafe { memory.write(parts, 3, stream) };
         *keep = Some([memory.lend(), self.clone()]);
-        let [descriptors, pages, starts, dsts, srcs, lens_at] = written?;
-        if let count @ 1.. = table.starts.len() as u64 {
-            let share = table.words.div_ceil(MAX_STRIDED_GRID).next_multiple_of(TILE);
-            let grid = (table.words.div_ceil(share) as u32, THREADS);
+        let [mut descriptors, pages, mut starts, dsts, srcs, lens_at] = written?;
+        for &Launch { count, words } in table.launches.iter().filter(|it| it.count > 0) {
+            let share = words.div_ceil(MAX_STRIDED_GRID).next_multiple_of(TILE);
+            let grid = (words.div_ceil(share) as u32, THREADS);
             let arguments = [descriptors, starts, pages, count, share];
             // SAFETY: these are the kernel's arguments; the rest is the caller's promise.
             unsafe { driver::launch(self.strided.raw, grid, arguments, stream) }?;
+            descriptors += count * size_of::<KernelDescriptor>() as u64;
+            starts += count * size_of::<u64>() as u64;
         }
         if let count @ 1.. = lens.len() as u64 {
             let grid = (count.div_ceil(WARPS).min(MAX_BLOCKS_GRID) as u32, THREADS);

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use smallvec::SmallVec;
-
+use crate::cache::MappedRange;
 use crate::ctx::{Context, Current};
+use crate::error::push;
 use crate::{DriverCode, Error, Result, driver, export};
 
 /// The local memory that a transfer has been found to use.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Locals {
     /// Most transfers have one allocation, and then the map stays empty.
     first: Option<Extent>,
@@ -17,20 +17,22 @@ pub struct Locals {
     others: BTreeMap<u64, Extent>,
     /// The last VMM reservation that was met.
     reservation: Range<u64>,
-    pub vmm: VmmInUse,
+    /// The start of each VMM chunk in use, and of its reservation. A `SharedBuffer`'s are left out.
+    chunks: Vec<(u64, u64)>,
+    /// The reservations that are mappings of a peer's memory.
+    pub mappings: Vec<MappedRange>,
     kernel_reaches: Option<bool>,
 }
 
-/// An address in use in each VMM reservation.
-pub type VmmInUse = SmallVec<[u64; 2]>;
-
 /// An allocation, or VMM chunks side by side: a range that one copy may span.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Extent {
     start: u64,
     end: u64,
     /// The base of the allocation or the VMM reservation.
     owner: u64,
+    /// Whether it is made of [`Locals::chunks`].
+    is_chunked: bool,
 }
 
 impl Locals {
@@ -40,14 +42,15 @@ impl Locals {
         if !self.others.is_empty() {
             self.others.clear();
         }
-        self.vmm.clear();
+        self.chunks.clear();
+        self.mappings.clear();
     }
 
     /// Fails if an engine has dropped the pages since, as it does to sleep. The driver would take such an
-    /// address for host memory. One query for each VMM reservation but a `SharedBuffer`'s.
+    /// address for host memory. One query for each chunk.
     #[inline]
     pub fn check_still_mapped(&self) -> Result<()> {
-        for &ptr in &self.vmm {
+        for &(ptr, _) in &self.chunks {
             if driver::buffer_id(ptr)? == 0 {
                 return Err(Error::LocalUnmapped { ptr });
             }
@@ -55,9 +58,29 @@ impl Locals {
         Ok(())
     }
 
-    /// For memory that another value has checked.
-    pub fn assume_reach(&mut self, kernel_reaches: bool) {
-        self.kernel_reaches = Some(kernel_reaches);
+    /// Asks now all that [`Locals::reuse`] hands on. Such memory stays mapped or sleeps as a whole, so
+    /// one chunk stands for each reservation from now on.
+    pub fn prepare_for_reuse(&mut self, device: usize) -> Result<()> {
+        self.kernel_reaches(device)?;
+        self.chunks.sort_unstable();
+        self.chunks.dedup_by_key(|(_, reservation)| *reservation);
+        Ok(())
+    }
+
+    /// Takes what a post needs from memory that has been checked before.
+    pub fn reuse(&mut self, checked: &Self) {
+        self.kernel_reaches = checked.kernel_reaches;
+        self.chunks.clone_from(&checked.chunks);
+        self.mappings.clone_from(&checked.mappings);
+    }
+
+    /// Whether it has any of these addresses.
+    #[inline(always)]
+    pub fn overlaps(&self, range: Range<u64>) -> bool {
+        let overlaps = |extent: &Extent| extent.start < range.end && range.start < extent.end;
+        let last_other = || self.others.range(..range.end).next_back().map(|(_, extent)| extent);
+        self.first.as_ref().is_some_and(overlaps)
+            || (!self.others.is_empty() && last_other().is_some_and(overlaps))
     }
 
     /// Whether kernels on `device` can read and write all of it.
@@ -67,8 +90,11 @@ impl Locals {
         }
         let context = Context::of(device)?;
         let _entered = context.enter()?;
-        let mut extents = self.first.iter().chain(self.others.values());
-        let reaches = extents.all(|extent| driver::kernels_reach(extent.start).unwrap_or(false));
+        // Each chunk has its own access rights.
+        let whole = self.first.iter().chain(self.others.values()).filter(|it| !it.is_chunked);
+        let mut starts =
+            whole.map(|it| it.start).chain(self.chunks.iter().map(|(start, _)| *start));
+        let reaches = starts.all(|start| driver::kernels_reach(start).unwrap_or(false));
         Ok(*self.kernel_reaches.insert(reaches))
     }
 
@@ -105,7 +131,8 @@ impl Locals {
             }
         }
         let found = driver::pointer_range(ptr)?;
-        let extent = Extent { start: found.base, end: found.base + found.len, owner: found.base };
+        let (start, end) = (found.base, found.base + found.len);
+        let extent = Extent { start, end, owner: start, is_chunked: false };
         let is_vmm = found.len != 0 && !found.has_context && !found.in_pool;
         if is_vmm && !export::is_in_vmm_buffer(found.base) {
             self.reservation = extent.start..extent.end;
@@ -128,11 +155,12 @@ impl Locals {
             Err(error) if error.driver_code() == Some(DriverCode::NOT_FOUND) => return Ok(None),
             found => found?,
         };
-        let mut extent = Extent { start, end: start + len, owner };
+        let mut extent = Extent { start, end: start + len, owner, is_chunked: true };
         self.others.extend(self.first.take().map(|first| (first.start, first)));
         if self.others.range(self.reservation.clone()).next().is_none() {
-            self.vmm.push(start);
+            self.mappings.extend(MappedRange::at(owner));
         }
+        push(&mut self.chunks, (start, owner))?;
         // Joined to its neighbours, so that blocks all over a segment soon need no search.
         if let Some((_, &before)) = self.others.range(..start).next_back()
             && (before.end, before.owner) == (start, owner)

@@ -8,6 +8,8 @@ mod kernel;
 mod local;
 mod method;
 mod once;
+mod overlap;
+mod page_pattern;
 mod pages;
 mod pattern;
 mod plan;
@@ -29,11 +31,11 @@ pub use future::Completion;
 use kernel::Kernel;
 pub use method::CopyMethod;
 pub use pages::{LocalPages, PageAxes};
-use plan::Plan;
+use plan::{Plan, lease_first};
 pub use post::Post;
 pub use queue::{CopyQueue, Done};
 
-use crate::cache::make_current;
+use crate::cache::MappedRange;
 use crate::completion::{Guard, PooledTracker, Submission};
 use crate::ctx::AsStream;
 use crate::monitor::wait::Deadline;
@@ -78,8 +80,8 @@ impl Op {
 /// While in flight it holds its leases and its [guard](Transfer::keep_alive), even if it is dropped
 /// or a wait times out. While idle it holds no lease, so it never keeps an exporter waiting.
 ///
-/// Blocks are copied in no set order. Sources may overlap each other. Where a destination overlaps
-/// another destination or a source, the bytes that they share are undefined, as are their copies.
+/// Where destinations overlap, the last block, array or page in the list wins. A destination that
+/// overlaps a source is refused.
 ///
 /// ```
 /// use cuda_ipc_cache::{Block, Op, Post, RegionCache, SharedBuffer, Transfer};
@@ -213,22 +215,24 @@ impl Transfer {
     /// key. See [`Post::check_within`].
     pub fn is_checked(&self) -> bool {
         !runtime::is_forked_child()
-            && self.state.lock().plan.iter().flat_map(|plan| plan.keys()).any(RemoteKey::is_checked)
+            && self.state.lock().plan.as_ref().is_some_and(|plan| {
+                plan.keys().any(RemoteKey::is_checked)
+                    || plan.locals.mappings.iter().any(MappedRange::is_checked)
+            })
     }
 
-    /// Does a post's check of the remote pages, and copies nothing. The next post checks again, but
+    /// Does a post's check of the pages, and copies nothing. The next post checks again, but
     /// finds the new pages mapped. It holds up no post while it waits for an exporter's answer.
     pub fn check_pages(&self, timeout: Duration) -> Result<()> {
         runtime::check()?;
         let (deadline, mut leases) = (Deadline::after(timeout), Vec::new());
         let mut state = self.state.lock();
         let plan = state.plan.as_mut().ok_or(Error::InFlight)?;
-        plan.lease((&self.cache, self.device), &mut leases, |key| {
-            self.cache.lease_within(key, self.device, deadline)
-        })?;
-        let touched = plan.touched(self.device)?.to_vec();
+        let mapper = (&*self.cache, self.device);
+        plan.lease(mapper, &mut leases, |keys| lease_first(mapper, keys, deadline))?;
+        let touched = plan.touched(self.device)?.clone();
         drop(state);
-        make_current(&leases, &touched, deadline)
+        touched.make_current(&leases, deadline)
     }
 
     /// The keys that the next post would have to map again, and so wait for their exporters.
@@ -261,11 +265,12 @@ impl Transfer {
             let tracker = PooledTracker::new(self.device)?;
             let mut submission = tracker.begin();
             let mut leases = std::mem::take(&mut submission.resources.leases);
-            plan.lease((&self.cache, self.device), &mut leases, |key| {
-                unlocked(&mut state, &mut submission, || self.cache.lease(key, self.device))
+            let mapper = (&*self.cache, self.device);
+            plan.lease(mapper, &mut leases, |keys| {
+                unlocked(&mut state, &mut submission, || lease_first(mapper, keys, Deadline::NEVER))
             })?;
-            if leases.iter().any(Mapping::needs_check) {
-                let check = || make_current(&leases, plan.touched(self.device)?, post.deadline());
+            if leases.iter().any(Mapping::needs_check) || !plan.locals.mappings.is_empty() {
+                let check = || plan.touched(self.device)?.make_current(&leases, post.deadline());
                 unlocked(&mut state, &mut submission, check)?;
             }
             plan.locals.check_still_mapped()?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::local::Locals;
-use super::plan::Copies;
+use super::plan::{Copies, check_apart};
 use super::post::wait_for;
 use super::{Op, Post};
 use crate::completion::PooledTracker;
@@ -60,7 +60,7 @@ impl RegionCache {
         timeout: Duration,
     ) -> Result<()> {
         op.check_allowed(key)?;
-        let (mapping, timeout) = match self.map_if_cached(key, device).transpose()? {
+        let (mapping, mut timeout) = match self.map_if_cached(key, device).transpose()? {
             Some(mapping) if !mapping.needs_check() => (mapping, timeout),
             cached => {
                 let deadline = Deadline::after(timeout);
@@ -72,8 +72,16 @@ impl RegionCache {
         };
         let count = usize::from(key.len != 0);
         if count != 0 {
-            let found = Locals::default().find(local_ptr, key.len, device)?;
+            let mut locals = Locals::default();
+            let found = locals.find(local_ptr, key.len, device)?;
             found.map_err(|reason| Error::InvalidBlock { index: 0, reason })?;
+            check_apart(local_ptr, mapping.ptr(), key.len)?;
+            if let Some(range) = locals.mappings.first() {
+                let (touched, deadline) =
+                    (local_ptr..local_ptr + key.len, Deadline::after(timeout));
+                range.make_current(&[touched], deadline)?;
+                timeout = deadline.remaining();
+            }
         }
         let (dst, src) = op.order([local_ptr], [mapping.ptr()]);
         let copies = Copies { dsts: &dst[..count], srcs: &src[..count], lens: &[key.len][..count] };

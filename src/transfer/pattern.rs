@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::Op;
-use crate::Layout;
+use crate::{Layout, Result};
 
 /// An address, or a distance, on each side of a copy. A negative distance wraps around.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::Immutable, zerocopy::IntoBytes)]
@@ -39,6 +39,16 @@ impl Pair {
     #[inline(always)]
     pub fn plus(self, distance: Self) -> Self {
         self.step(1, distance)
+    }
+
+    /// Gives `visit` each place that the axes lead to from here.
+    pub fn for_each_step(
+        self,
+        axes: &[Axis],
+        visit: &mut impl FnMut(Self) -> Result<()>,
+    ) -> Result<()> {
+        let Some((outer, inner)) = axes.split_last() else { return visit(self) };
+        (0..outer.size).try_for_each(|it| self.step(it, outer.stride).for_each_step(inner, visit))
     }
 }
 
@@ -113,6 +123,11 @@ impl Pattern {
         Some(Self { shift, row_len, axes, pages: 0..0, alignment_bits })
     }
 
+    pub fn of_one_row(row_len: u64) -> Self {
+        let (shift, axes) = Default::default();
+        Self { shift, row_len, axes, pages: 0..0, alignment_bits: row_len }
+    }
+
     /// The rows of all its pages.
     #[inline]
     pub fn rows(&self) -> u64 {
@@ -121,19 +136,31 @@ impl Pattern {
     }
 }
 
+/// Where a copy comes from.
+#[derive(Clone, Copy, Default)]
+pub struct Label {
+    /// The index of its key.
+    pub key: u32,
+    /// The caller's number for its array, or for the first of its blocks.
+    pub item: u32,
+}
+
 /// One strided copy.
 #[derive(Clone, Copy)]
 pub struct Descriptor {
     /// Where its first row starts, before any page's offset.
     pub first: Pair,
-    pub key_index: u32,
+    pub label: Label,
     /// Which of [`Descriptors::patterns`].
     pub pattern: u32,
+    /// Copies that differ in this number run one after the other, and the blocks run with those of 0.
+    pub stages_after: u32,
 }
 
 /// The strided copies of a plan. The layers of a paged cache share one pattern and its pages.
 #[derive(Default)]
 pub struct Descriptors {
+    /// In the order of their stages.
     pub list: Vec<Descriptor>,
     pub patterns: Vec<Pattern>,
     /// The offset of each page on both sides.
@@ -154,6 +181,21 @@ impl Descriptors {
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (Pair, &Pattern)> {
         self.list.iter().map(|it| (it.first, &self.patterns[it.pattern as usize]))
+    }
+
+    /// The descriptors of each stage, in the order in which they run.
+    #[inline]
+    pub fn stages(&self) -> impl Iterator<Item = &[Descriptor]> {
+        self.list.chunk_by(|a, b| a.stages_after == b.stages_after)
+    }
+
+    /// The offsets at which a pattern is copied.
+    #[inline]
+    pub fn pages_of(&self, pattern: &Pattern) -> &[Pair] {
+        match &self.pages[pattern.pages.clone()] {
+            [] => &[Pair { dst: 0, src: 0 }],
+            pages => pages,
+        }
     }
 
     /// The bytes of host memory that it holds.

@@ -21,8 +21,8 @@ const SMALL_BYTES: usize = 64 << 10;
 
 /// About what a plan needs for each block, and for each array with its key and pattern. The latter
 /// allows for lists that double as they grow.
-pub const BLOCK_BYTES: usize = 28;
-pub const ARRAY_BYTES: usize = 640;
+pub const BLOCK_BYTES: usize = 32;
+pub const ARRAY_BYTES: usize = 1024;
 
 /// A thread that is ending has no spare.
 #[inline(always)]

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 use zerocopy::{Immutable, IntoBytes};
 
-use super::pattern::{Axis, Descriptors, Pair};
+use super::pattern::{Axis, Descriptor, Descriptors, Pair};
 use super::plan::Copies;
 use crate::error::push;
 use crate::{Error, MAX_BLOCKS, Result};
@@ -35,13 +35,21 @@ pub struct KernelDescriptor {
 #[derive(Default)]
 pub struct Table {
     pub descriptors: Vec<KernelDescriptor>,
-    /// Where each descriptor's words begin, in the sequence of all. Each is a multiple of [`TILE`].
+    /// Where each descriptor's words begin, in the sequence of its launch. Each is a multiple of [`TILE`].
     pub starts: Vec<u64>,
-    /// The length of that sequence.
-    pub words: u64,
+    /// One for each stage. The long blocks are part of the last.
+    pub launches: Vec<Launch>,
     /// Destinations, sources and lengths. Used only if some of the plan's blocks are long.
     short_blocks: [Vec<u64>; 3],
     has_long_blocks: bool,
+}
+
+/// Descriptors that one launch of the strided kernel copies.
+#[derive(Clone, Copy, Default)]
+pub struct Launch {
+    pub count: u64,
+    /// The length of the sequence of their words.
+    pub words: u64,
 }
 
 /// A strided copy, or a part of one.
@@ -64,7 +72,7 @@ impl Table {
     pub const NONE: &Self = &Self {
         descriptors: Vec::new(),
         starts: Vec::new(),
-        words: 0,
+        launches: Vec::new(),
         short_blocks: [Vec::new(), Vec::new(), Vec::new()],
         has_long_blocks: false,
     };
@@ -80,18 +88,25 @@ impl Table {
     pub fn fill(&mut self, blocks: Copies, strided: &Descriptors) -> Result<()> {
         self.descriptors.clear();
         self.starts.clear();
-        self.words = 0;
+        self.launches.clear();
         self.descriptors.try_reserve(strided.list.len()).map_err(Error::no_memory)?;
         self.starts.try_reserve(strided.list.len()).map_err(Error::no_memory)?;
-        for (first, pattern) in strided.iter() {
-            self.add(Part {
-                first,
-                row_len: pattern.row_len,
-                axes: &pattern.axes,
-                first_page: pattern.pages.start,
-                page_count: pattern.pages.len(),
-                word_size: word_size(pattern.alignment_bits | first.dst | first.src),
-            })?;
+        for stage in strided.stages() {
+            push(&mut self.launches, Launch::default())?;
+            for &Descriptor { first, pattern, .. } in stage {
+                let pattern = &strided.patterns[pattern as usize];
+                self.add(Part {
+                    first,
+                    row_len: pattern.row_len,
+                    axes: &pattern.axes,
+                    first_page: pattern.pages.start,
+                    page_count: pattern.pages.len(),
+                    word_size: word_size(pattern.alignment_bits | first.dst | first.src),
+                })?;
+            }
+        }
+        if strided.list.last().is_none_or(|last| last.stages_after > 0) {
+            push(&mut self.launches, Launch::default())?;
         }
         self.has_long_blocks =
             blocks.lens.iter().fold(0, |all, len| all | (len - 1)) >= MAX_BLOCK_LEN;
@@ -154,8 +169,10 @@ impl Table {
         };
         Error::check_limit("strided copies", self.starts.len() + 1, MAX_BLOCKS)?;
         push(&mut self.descriptors, descriptor)?;
-        push(&mut self.starts, self.words)?;
-        self.words += words.next_multiple_of(TILE);
+        let launch = self.launches.last_mut().expect("`fill` has begun a launch");
+        push(&mut self.starts, launch.words)?;
+        (launch.count, launch.words) =
+            (launch.count + 1, launch.words + words.next_multiple_of(TILE));
         Ok(())
     }
 
@@ -196,6 +213,7 @@ mod tests {
         let (first, mut table) = (Pair { dst: 0, src: 1 }, Table::default());
         let part =
             Part { first, row_len: ROW, axes: &axes, first_page: 7, page_count: 3, word_size: 1 };
+        table.launches.push(Launch::default());
         table.add(part).unwrap();
         for page in 7..10 {
             let mut next = 0;

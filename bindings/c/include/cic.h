@@ -198,7 +198,7 @@ typedef struct cic_progress cic_progress;
 // The longest notification, in bytes.
 #define CIC_MAX_NOTIFICATION 61440
 
-// The most blocks in one transfer. A prepared transfer takes 28 bytes for each.
+// The most blocks in one transfer. A prepared transfer takes 32 bytes for each.
 #define CIC_MAX_BLOCKS (1 << 24)
 
 // `CIC_OK`, or the class of a failure. `cic_last_error` has its cause and cure.
@@ -1117,7 +1117,7 @@ cic_status cic_trim(cic_released *out);
 // names the block. `device` does the copying. The keys and blocks may be freed on return.
 //
 // Local memory must stay allocated whenever the transfer is in flight. While idle, a transfer holds
-// no lease. Blocks are copied in no set order, so no destination may overlap another range.
+// no lease. Where destinations overlap, the last block wins; one that overlaps a source is refused.
 cic_status cic_transfer_prepare(int op,
                                 int device,
                                 const cic_key *const *keys,

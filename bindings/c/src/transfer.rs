@@ -71,7 +71,7 @@ unsafe fn prepare(
 /// names the block. `device` does the copying. The keys and blocks may be freed on return.
 ///
 /// Local memory must stay allocated whenever the transfer is in flight. While idle, a transfer holds
-/// no lease. Blocks are copied in no set order, so no destination may overlap another range.
+/// no lease. Where destinations overlap, the last block wins; one that overlaps a source is refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cic_transfer_prepare(
     op: c_int,

@@ -2,9 +2,10 @@
 
 use std::borrow::Borrow;
 
-use super::{Bounds, Plan};
-use crate::error::push_with;
-use crate::{Block, Error, MAX_BLOCKS, RegionCache, RemoteKey, Result};
+use super::sources::Conflict;
+use super::{Bounds, Mapper, Plan};
+use crate::transfer::pattern::Label;
+use crate::{Block, Error, MAX_BLOCKS, RemoteKey, Result};
 
 impl Bounds {
     #[inline(always)]
@@ -21,7 +22,7 @@ impl Plan {
     #[inline]
     pub fn add_blocks<K: Borrow<RemoteKey>>(
         &mut self,
-        (cache, device): (&RegionCache, usize),
+        mapper: Mapper,
         keys: &[K],
         blocks: impl Iterator<Item = Block>,
     ) -> Result<()> {
@@ -39,14 +40,15 @@ impl Plan {
                 Some(bounds) if bounds.holds(&block) => bounds,
                 _ => {
                     let key = keys.get(block.key_index as usize).map(K::borrow);
-                    if !self.check_slowly((cache, device), key, &block, index, &mut next.0)? {
+                    if !self.check_slowly(mapper, key, &block, index, &mut next.0)? {
                         index += 1;
                         return Error::check_limit("blocks", index, MAX_BLOCKS);
                     }
                     &self.bounds[block.key_index as usize]
                 }
             };
-            let start = (block.local_ptr, bounds.base + block.remote_offset, block.key_index);
+            let remote = bounds.base.wrapping_add(block.remote_offset);
+            let start = (block.local_ptr, remote, block.key_index);
             if start == next {
                 self.lens[count - 1] += block.len;
             } else {
@@ -57,17 +59,40 @@ impl Plan {
                 unsafe {
                     *self.local.get_unchecked_mut(count) = start.0;
                     *self.remote.get_unchecked_mut(count) = start.1;
-                    *self.key_of.get_unchecked_mut(count) = start.2;
+                    *self.labels.get_unchecked_mut(count) =
+                        Label { key: start.2, item: index as u32 };
                     *self.lens.get_unchecked_mut(count) = block.len;
                 }
                 count += 1;
             }
-            next = (start.0 + block.len, start.1 + block.len, start.2);
+            next = (start.0 + block.len, start.1.wrapping_add(block.len), start.2);
             index += 1;
             Error::check_limit("blocks", index, MAX_BLOCKS)
         })?;
         self.count = count;
-        Ok(())
+        if self.has_missing_keys {
+            self.map_missing_keys(mapper)?;
+        }
+        if self.shares_memory_with(&self.locals)
+            && let Some(conflict) = self.find_overwritten_source()?
+        {
+            return Err(self.refuse(conflict, index));
+        }
+        self.trim_overwritten()
+    }
+
+    /// `total` is the number of blocks.
+    #[cold]
+    fn refuse(&self, Conflict { writer, reader }: Conflict, total: usize) -> Error {
+        // A copy stands for the blocks up to the next copy's first.
+        let blocks = |first: usize| {
+            let mut firsts = self.labels[..self.count].iter().map(|it| it.item as usize);
+            match firsts.find(|next| *next > first).unwrap_or(total) - 1 {
+                last if last == first => format!("block {first}"),
+                last => format!("blocks {first} to {last}"),
+            }
+        };
+        overwrites_source(writer, &blocks(writer), &blocks(reader))
     }
 
     /// Checks a block that is outside its key's [`Bounds`], and sets those to the allocation that
@@ -75,7 +100,7 @@ impl Plan {
     #[inline(never)]
     fn check_slowly(
         &mut self,
-        (cache, device): (&RegionCache, usize),
+        mapper: Mapper,
         key: Option<&RemoteKey>,
         block: &Block,
         index: usize,
@@ -94,16 +119,33 @@ impl Plan {
         if len == 0 {
             return Ok(false);
         }
-        let local = self.locals.find(local_ptr, len, device)?.map_err(invalid)?;
-        let bounds = &mut self.bounds[key_index as usize];
-        if bounds.base == 0 {
-            self.op.check_allowed(key)?;
-            (bounds.base, bounds.len) = (cache.lease(key, device)?.ptr(), key.len);
-            push_with(&mut self.used, || Ok((key_index, key.clone())))?;
+        let local = self.locals.find(local_ptr, len, mapper.1)?.map_err(invalid)?;
+        if self.bounds[key_index as usize].base == 0 {
+            self.use_key(mapper, key_index, key)?;
         }
+        let bounds = &mut self.bounds[key_index as usize];
         (bounds.local_start, bounds.local_len) = (local.start, local.end - local.start);
         // The last copy may have ended in another allocation.
         *mergeable = 0;
         Ok(true)
     }
+}
+
+/// Refuses a single block whose two sides overlap, unless it is copied to itself.
+#[inline(always)]
+pub fn check_apart(local: u64, mapped: u64, len: u64) -> Result<()> {
+    match local.abs_diff(mapped) {
+        distance if distance == 0 || distance >= len => Ok(()),
+        _ => Err(overwrites_source(0, "the block", "the same block")),
+    }
+}
+
+/// The error for block `index`, which is the first of `writers`.
+#[cold]
+fn overwrites_source(index: usize, writers: &str, readers: &str) -> Error {
+    let reason = format!(
+        "the destination of {writers} overlaps the source of {readers}; copy through other memory, or \
+         in two transfers"
+    );
+    Error::InvalidBlock { index, reason }
 }

@@ -2,16 +2,21 @@
 //! take, and descriptors of strided copies.
 
 mod block_list;
+mod keys;
+mod last_wins;
+mod sources;
+mod stages;
 
-use std::ops::Range;
-
+pub use self::block_list::check_apart;
+pub use self::keys::{Mapper, lease_first};
+use self::stages::Destinations;
 use super::Op;
-use super::blocks::MAX_BLOCKS;
 use super::local::Locals;
-use super::pattern::{Descriptor, Descriptors, Pair, Pattern};
+use super::pattern::{Descriptor, Descriptors, Label, Pair, Pattern};
 use super::table::Table;
-use crate::error::{push, push_with};
-use crate::{Error, Mapping, RegionCache, RemoteKey, Result};
+use super::touched::Touched;
+use crate::error::push;
+use crate::{Error, RemoteKey, Result};
 
 pub struct Plan {
     pub op: Op,
@@ -20,22 +25,26 @@ pub struct Plan {
     /// Addresses in the mappings as they last were.
     remote: Vec<u64>,
     lens: Vec<u64>,
-    /// The index of each copy's key.
-    key_of: Vec<u32>,
+    labels: Vec<Label>,
     count: usize,
     pub strided: Descriptors,
+    pub destinations: Destinations,
     table: Table,
     table_is_current: bool,
-    /// The remote addresses in use, once a post has had to check their pages.
-    touched: Vec<Range<u64>>,
+    /// The addresses in use, once a post has had to check their pages.
+    touched: Option<Touched>,
     /// By key index.
     bounds: Vec<Bounds>,
+    /// Room for a distance for each key index.
+    shifts: Vec<u64>,
     /// The keys that some copy uses, with their indices.
     used: Vec<(u32, RemoteKey)>,
+    has_missing_keys: bool,
     pub locals: Locals,
 }
 
-/// The remote and the local range that a block of one key is checked against. A key is mostly used with one local allocation.
+/// The remote and the local range that a block of one key is checked against. A key is mostly used with
+/// one local allocation.
 #[derive(Clone, Copy, Default)]
 struct Bounds {
     /// Where the key was mapped; 0 until a block uses it.
@@ -69,27 +78,6 @@ impl<'a> From<Copies<'a>> for Work<'a> {
     }
 }
 
-/// Gives the address of each key's mapping. The first miss maps all of `keys` at once, so that their
-/// round trips overlap.
-pub fn mapper<'a>(
-    cache: &RegionCache,
-    device: usize,
-    keys: impl Iterator<Item = &'a RemoteKey>,
-) -> impl FnMut(&RemoteKey) -> Result<u64> {
-    let mut keys = Some(keys.filter(|key| key.len > 0));
-    move |key| {
-        let mapping = cache.map_if_cached(key, device).unwrap_or_else(|| {
-            match keys.take().map_or(Ok(()), |keys| cache.prefetch(keys, device)) {
-                // That may be the answer to an earlier call. Each key's own map tells.
-                Err(Error::Suspended) => {}
-                fetched => fetched?,
-            }
-            cache.lease(key, device)
-        });
-        Ok(mapping?.ptr())
-    }
-}
-
 impl Plan {
     pub fn new() -> Box<Self> {
         Box::new(Self {
@@ -97,14 +85,17 @@ impl Plan {
             local: Vec::new(),
             remote: Vec::new(),
             lens: Vec::new(),
-            key_of: Vec::new(),
+            labels: Vec::new(),
             count: 0,
             strided: Descriptors::default(),
+            destinations: Destinations::default(),
             table: Table::default(),
             table_is_current: false,
-            touched: Vec::new(),
+            touched: None,
             bounds: Vec::new(),
+            shifts: Vec::new(),
             used: Vec::new(),
+            has_missing_keys: false,
             locals: Locals::default(),
         })
     }
@@ -112,9 +103,10 @@ impl Plan {
     /// Empties it, and keeps its memory.
     #[inline]
     pub fn clear(&mut self) {
-        (self.count, self.table_is_current) = (0, false);
+        (self.count, self.table_is_current, self.has_missing_keys) = (0, false, false);
         self.strided.clear();
-        self.touched.clear();
+        self.destinations.clear();
+        self.touched = None;
         self.bounds.clear();
         self.used.clear();
         self.locals.clear();
@@ -127,31 +119,54 @@ impl Plan {
             + size_of::<Bounds>() * self.bounds.capacity()
             + size_of::<(u32, RemoteKey)>() * self.used.capacity()
             + self.strided.capacity_bytes()
-            + size_of::<Range<u64>>() * self.touched.capacity()
+            + self.destinations.capacity_bytes()
             + self.table.capacity_bytes()
     }
 
-    /// Adds a key that is mapped at `base`, and gives its index.
-    #[inline]
-    pub fn add_key(&mut self, key: &RemoteKey, base: u64) -> Result<u32> {
-        self.op.check_allowed(key)?;
-        let index = self.bounds.len();
-        Error::check_limit("arrays", index + 1, MAX_BLOCKS)?;
-        push(&mut self.bounds, Bounds { base, ..Bounds::default() })?;
-        push_with(&mut self.used, || Ok((index as u32, key.clone())))?;
-        Ok(index as u32)
+    /// Ends a plan of arrays, whose local sides lie in `locals`, or in the plan's own.
+    pub fn finish_arrays(&mut self, mapper: Mapper, locals: Option<&Locals>) -> Result<()> {
+        if self.has_missing_keys {
+            self.map_missing_keys(mapper)?;
+        }
+        if self.shares_memory_with(locals.unwrap_or(&self.locals))
+            && let Some(conflict) = self.find_overwritten_source()?
+        {
+            let indices = [conflict.writer, conflict.reader];
+            let names = Box::new(indices.map(|index| index.to_string()));
+            return Err(Error::OverlappingArrays { indices, names });
+        }
+        self.order_arrays()
     }
 
     /// Adds one block that has been checked.
     #[inline]
-    pub fn add_block(&mut self, start: Pair, len: u64, key_index: u32) -> Result<()> {
-        let row = self.count;
-        if row == self.lens.len() {
-            self.grow((2 * row).max(16))?;
+    pub fn add_block(&mut self, start: Pair, len: u64, label: Label) -> Result<()> {
+        if self.count == self.lens.len() {
+            self.grow((2 * self.count).max(16))?;
         }
-        (self.local[row], self.remote[row]) = self.op.order(start.dst, start.src);
-        (self.lens[row], self.key_of[row], self.count) = (len, key_index, row + 1);
+        let (local, remote) = self.op.order(start.dst, start.src);
+        self.set_row(self.count, (local, remote, len), label);
+        self.count += 1;
         Ok(())
+    }
+
+    #[inline]
+    fn set_row(&mut self, row: usize, (local, remote, len): (u64, u64, u64), label: Label) {
+        (self.local[row], self.remote[row]) = (local, remote);
+        (self.lens[row], self.labels[row]) = (len, label);
+    }
+
+    fn drop_empty_rows(&mut self) {
+        for row in 0..std::mem::take(&mut self.count) {
+            if let len @ 1.. = self.lens[row] {
+                self.set_row(
+                    self.count,
+                    (self.local[row], self.remote[row], len),
+                    self.labels[row],
+                );
+                self.count += 1;
+            }
+        }
     }
 
     /// Gives its index, for [`Plan::add_descriptor`].
@@ -162,21 +177,21 @@ impl Plan {
 
     /// Adds one strided copy that has been checked.
     #[inline]
-    pub fn add_descriptor(&mut self, first: Pair, pattern: u32, key_index: u32) -> Result<()> {
-        push(&mut self.strided.list, Descriptor { first, key_index, pattern })
+    pub fn add_descriptor(&mut self, first: Pair, pattern: u32, label: Label) -> Result<()> {
+        push(&mut self.strided.list, Descriptor { first, label, pattern, stages_after: 0 })
     }
 
     #[inline]
     fn grow(&mut self, len: usize) -> Result<()> {
         if let Some(more @ 1..) = len.checked_sub(self.lens.len()) {
-            self.key_of.try_reserve_exact(more).map_err(Error::no_memory)?;
+            self.labels.try_reserve_exact(more).map_err(Error::no_memory)?;
             let mut columns = [&mut self.local, &mut self.remote, &mut self.lens];
             columns
                 .iter_mut()
                 .try_for_each(|column| column.try_reserve_exact(more))
                 .map_err(Error::no_memory)?;
             columns.iter_mut().for_each(|column| column.resize(len, 0));
-            self.key_of.resize(len, 0);
+            self.labels.resize(len, Label::default());
         }
         Ok(())
     }
@@ -186,62 +201,27 @@ impl Plan {
         self.count
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = &RemoteKey> {
-        self.used.iter().map(|(_, key)| key)
-    }
-
-    /// Leases every key, and follows the mappings that have moved since the last time.
-    #[inline]
-    pub fn lease(
-        &mut self,
-        (cache, device): (&RegionCache, usize),
-        into: &mut Vec<Mapping>,
-        mut miss: impl FnMut(&RemoteKey) -> Result<Mapping>,
-    ) -> Result<()> {
-        let mut moved = false;
-        into.try_reserve(self.used.len()).map_err(Error::no_memory)?;
-        for (index, key) in &self.used {
-            // Two writes, so that a hit's lease can stay in registers.
-            let place = &mut into.spare_capacity_mut()[0];
-            let ptr = match cache.map_if_cached(key, device) {
-                Some(mapping) => place.write(mapping?).ptr(),
-                None => place.write(miss(key)?).ptr(),
-            };
-            // SAFETY: the item after the last has just been written.
-            unsafe { into.set_len(into.len() + 1) };
-            moved |= ptr != self.bounds[*index as usize].base;
-        }
-        if moved { self.follow(into) } else { Ok(()) }
-    }
-
-    #[cold]
-    fn follow(&mut self, mappings: &[Mapping]) -> Result<()> {
-        let mut shifts = Vec::new();
-        shifts.try_reserve_exact(self.bounds.len()).map_err(Error::no_memory)?;
-        self.table_is_current = false;
-        self.touched.clear();
-        shifts.resize(self.bounds.len(), 0);
-        for ((index, _), mapping) in self.used.iter().zip(mappings) {
-            let old = std::mem::replace(&mut self.bounds[*index as usize].base, mapping.ptr());
-            shifts[*index as usize] = mapping.ptr().wrapping_sub(old);
-        }
-        for (remote, index) in self.remote.iter_mut().zip(&self.key_of[..self.count]) {
-            *remote = remote.wrapping_add(shifts[*index as usize]);
-        }
-        for Descriptor { first, key_index, .. } in &mut self.strided.list {
-            *first = first.plus(Pair::of(self.op, 0, shifts[*key_index as usize]));
-        }
-        Ok(())
-    }
-
-    /// The remote addresses that a post uses, in order.
-    pub fn touched(&mut self, device: usize) -> Result<&[Range<u64>]> {
-        if self.touched.is_empty() {
-            let blocks = self.remote.iter().zip(&self.lens[..self.count]);
-            let blocks = blocks.map(|(start, len)| *start..start + len);
-            self.touched = super::touched::of(blocks, &self.strided, self.op, device)?;
-        }
-        Ok(&self.touched)
+    /// The addresses that a post uses. The local ones are listed only if they lie in a mapping.
+    pub fn touched(&mut self, device: usize) -> Result<&Touched> {
+        let touched = match self.touched.take() {
+            Some(known) => known,
+            None => {
+                let of = |column: &[u64], side: &dyn Fn(Pair) -> u64| {
+                    let blocks = column.iter().zip(&self.lens[..self.count]);
+                    let blocks = blocks.map(|(start, len)| *start..start + len);
+                    super::touched::of(blocks, &self.strided, side, device)
+                };
+                let sides = |pair: Pair| self.op.order(pair.dst, pair.src);
+                let local = match self.locals.mappings.is_empty() {
+                    true => Vec::new(),
+                    false => of(&self.local, &|pair| sides(pair).0)?,
+                };
+                let (remote, mappings) =
+                    (of(&self.remote, &|pair| sides(pair).1)?, self.locals.mappings.clone());
+                Touched { remote, local, mappings }
+            }
+        };
+        Ok(self.touched.insert(touched))
     }
 
     /// What a post copies. The kernels' table is made at the first post that needs it.

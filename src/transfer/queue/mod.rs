@@ -14,6 +14,7 @@ use unflushed::Unflushed;
 use wakeup::Wakeup;
 
 use super::Op;
+use super::plan::check_apart;
 use crate::{Error, PeerId, RegionCache, RemoteKey, Result, runtime};
 
 /// Batches kept for reuse, of at most 128 KiB each.
@@ -131,12 +132,16 @@ impl CopyQueue {
     ) -> Result<()> {
         let len = remote.end.wrapping_sub(remote.start);
         Error::check_range(remote.start, len, key.len)?;
+        let address = key.address + remote.start;
+        if local_ptr.abs_diff(address) < len && key.exporter() == runtime::process().id {
+            check_apart(local_ptr, address, len)?;
+        }
         let thread = batch::this_thread();
         let batch = match self.lanes.get_mut(self.current).and_then(Lane::open_batch) {
             Some(batch) if batch.continues(op, device, key, thread) => batch,
             _ => self.begin_run(op, device, key).map_err(|error| *error)?,
         };
-        if batch.push(Span { local: local_ptr, remote: key.address + remote.start, len }, tag) {
+        if batch.push(Span { local: local_ptr, remote: address, len }, tag) {
             self.start_batches(false);
         }
         Ok(())

@@ -1,8 +1,8 @@
 //! An engine swaps its pages unannounced, under a checked registration.
 
 use cuda_ipc_cache::{
-    ArrayKey, Block, Event, Kind, Layout, LocalArray, Op, Post, RegisterOptions, ShareOptions,
-    Shared, Transfer, share,
+    ArrayKey, Block, Event, Kind, Layout, LocalArray, LocalPages, Op, PageAxes, Post,
+    RegisterOptions, ShareOptions, Shared, Transfer, share,
 };
 use testkit::{Key, Memory, Process, Test, World, cache, eventually, hold, tests};
 
@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Test> {
         each_call_after_a_swap_uses_the_new_pages: VMM,
         each_call_during_sleep_fails_and_the_memory_returns,
         a_lease_keeps_its_pages_until_it_is_used_again,
+        a_mapping_on_the_local_side_follows_a_swap,
         old_pages_stay_until_the_work_on_them_is_done,
         a_post_asks_once_and_only_about_what_it_touches,
         a_strided_copy_checks_each_chunk_that_it_reaches,
@@ -87,6 +88,49 @@ fn a_lease_keeps_its_pages_until_it_is_used_again() {
         lease.get().read(CHUNK, &mut stamp).unwrap();
         assert_eq!((stamp, stamp_at(ptr, 1)), ([2], 2));
     });
+}
+
+fn a_mapping_on_the_local_side_follows_a_swap() {
+    let world = World::new();
+    let (exporter, importer) = world.pair();
+    let (range, target) = (range(&exporter, Kind::VmmFd, 2), exporter.share(Kind::Legacy, 1));
+    let (_lease, ptr) = importer.map_all(&range);
+    let transfers = importer.run((target.key.clone(), ptr), |(key, ptr)| {
+        let array = ArrayKey::new(&key, Layout::bytes(1).unwrap()).unwrap();
+        let layer = LocalArray::new(ptr, Layout::bytes(2 * CHUNK).unwrap()).unwrap();
+        let layers = LocalPages::new(0, vec![layer], PageAxes::default()).unwrap();
+        let block = Block { local_ptr: ptr + CHUNK as u64, remote_offset: 0, len: 1, key_index: 0 };
+        // SAFETY: the lease never ends.
+        let prepared = unsafe {
+            [
+                Transfer::prepare(cache(), Op::Write, 0, &[key], [block]),
+                Transfer::prepare_pages(cache(), Op::Write, &[array], &layers, &[CHUNK], &[0]),
+            ]
+        };
+        hold(prepared.map(Result::unwrap))
+    });
+    let write = |way: usize| {
+        let outcome = importer.run(
+            (transfers, way, target.key.clone(), ptr),
+            |(transfers, way, key, ptr)| {
+                kind_of(match transfers.get().get(way) {
+                    Some(transfer) => post(transfer),
+                    // SAFETY: as above.
+                    None => unsafe {
+                        cache().write(&key, 0, ptr + CHUNK as u64, Post::now(), PATIENTLY)
+                    },
+                })
+            },
+        );
+        outcome.map(|()| exporter.run(target.memory, |memory| memory.read(0, 1)[0]))
+    };
+
+    for (way, stamp) in (0..3).zip(2..) {
+        swap(&exporter, &range, 1, stamp);
+        assert_eq!(write(way), Ok(stamp), "way {way}");
+    }
+    exporter.run(range, |range| range.drop_pages());
+    assert_eq!(write(0), failure("Suspended"));
 }
 
 fn old_pages_stay_until_the_work_on_them_is_done() {

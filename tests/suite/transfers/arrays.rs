@@ -1,10 +1,10 @@
 //! Copies of arrays and their pages. The Python tests compare random layouts with NumPy.
 
 use cuda_ipc_cache::{
-    ArrayKey, CopyMethod, DType, Error, Kind, Layout, LocalArray, LocalPages, Op, PageAxes, Result,
-    Transfer,
+    ArrayKey, Block, CopyMethod, DType, Error, Kind, Layout, LocalArray, LocalPages, Op, PageAxes,
+    Result, Transfer,
 };
-use testkit::{MIB, Memory, Shared, Test, World, allocations, cache, tests};
+use testkit::{MIB, Memory, Shared, Test, World, allocations, cache, hold, tests};
 
 use super::scene::{METHODS, Scene, Sides, complete, using};
 
@@ -150,22 +150,47 @@ fn request_allocates_nothing_for_its_layers_and_pages() {
 }
 
 fn misses_of_one_transfer_overlap() {
+    (0..4).for_each(assert_misses_overlap);
+}
+
+/// `way` is blocks, arrays, pages, or a post that has to map its keys again.
+fn assert_misses_overlap(way: u8) {
+    fn prepare(way: u8, sides: &Sides, first: &Shared) -> Transfer {
+        let (second, local) = views(sides, &[8], &[8]);
+        let keys = [ArrayKey::new(&first.key, bytes(&[8])).unwrap(), second];
+        let blocks = [0, 1].map(|key_index| Block { key_index, ..sides.block(0, 0, 8) });
+        let layers = LocalPages::new(0, vec![local.clone(); 2], PageAxes::default()).unwrap();
+        // SAFETY: the memory is never freed.
+        let prepared = unsafe {
+            match way {
+                1 => Transfer::prepare_arrays(cache(), Op::Write, 0, keys.iter().zip([&local; 2])),
+                2 => Transfer::prepare_pages(cache(), Op::Write, &keys, &layers, &[0], &[0]),
+                _ => Transfer::prepare(
+                    cache(),
+                    Op::Write,
+                    0,
+                    &[&*first.key, &sides.shared.key],
+                    blocks,
+                ),
+            }
+        };
+        prepared.unwrap()
+    }
     let scene = Scene::new();
     let stopped = scene.world.spawn("stopped");
-    let first = stopped.share(Kind::Legacy, MIB);
-    let fds = || scene.exporter.run((), |()| testkit::open_fds());
-    let before = fds();
-    stopped.stop();
-    let reading = scene.importer.start((scene.sides.clone(), first), |(sides, first)| {
-        let (second, local) = views(&sides, &[8], &[8]);
-        let first = ArrayKey::new(&first.key, bytes(&[8])).unwrap();
-        // SAFETY: it is never posted.
-        unsafe {
-            Transfer::prepare_arrays(cache(), Op::Write, 0, [(&first, &local), (&second, &local)])
-        }
-        .unwrap();
+    let story = (way, scene.sides.clone(), stopped.share(Kind::Legacy, MIB));
+    let prepared = scene.importer.run(story.clone(), |(way, sides, first)| {
+        let prepared = (way == 3).then(|| hold(prepare(way, &sides, &first)));
+        cache().trim().unwrap();
+        prepared
     });
-    testkit::eventually("the second exporter has been asked", || fds() > before);
+    stopped.stop();
+    let writing = scene.importer.start((story, prepared), |((way, sides, first), prepared)| {
+        complete(&prepared.map_or_else(|| prepare(way, &sides, &first), |it| it.take()));
+    });
+    testkit::eventually("the second key is mapped while the first is not", || {
+        scene.importer.controls().resources().legacy_mappings == 1
+    });
     stopped.signal(libc::SIGCONT);
-    reading.wait();
+    writing.wait();
 }

@@ -15,6 +15,7 @@ pub fn tests() -> Vec<Test> {
         block_may_not_leave_its_local_allocation: Kind::ALL,
         block_may_not_leave_pinned_memory,
         block_may_not_touch_a_hole,
+        post_finds_any_local_chunk_that_is_gone,
         slice_confines_the_blocks_that_name_it,
         strides_that_overflow_are_refused,
         pages_outside_their_layer_are_refused,
@@ -97,6 +98,16 @@ fn block_may_not_touch_a_hole() {
         assert_refused(after_both(sides.block(END - 4, 0, 8)), 2, "past the end");
         assert_refused(after_both(sides.block(END, 0, 8)), 2, "neither device memory");
         assert_refused(after_both(sides.block(2 * END - 4, 0, 8)), 2, "neither device memory");
+    });
+}
+
+fn post_finds_any_local_chunk_that_is_gone() {
+    Scene::new().run(|sides| {
+        let sides = Sides { local: Memory::of_chunks(Kind::VmmFd, 0, &[LEN; 2]), ..sides };
+        let transfer = sides.prepare(Op::Read, [sides.block(END - 4, 0, 8)]);
+        sides.local.unmap(LEN, LEN);
+        let error = transfer.post(Post::now()).unwrap_err();
+        assert!(matches!(error, Error::LocalUnmapped { ptr } if ptr == sides.local.ptr + END));
     });
 }
 

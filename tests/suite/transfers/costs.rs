@@ -39,14 +39,16 @@ fn each_key_is_looked_up_once() {
     scene.importer.run((scene.sides.clone(), keys), |(sides, keys)| {
         let lookups =
             || cache().stats().map(|stats| stats.total.hits + stats.total.misses).unwrap();
+        cache().prefetch(keys.iter().map(|key| &**key), 0).unwrap();
+        let before = lookups();
         // No block names the fourth key.
         let blocks =
             (0..300).map(|i| Block { key_index: i as u32 % 3, ..sides.block(8 * i, 8 * i, 8) });
         // SAFETY: the memory is never freed.
         let transfer = unsafe { Transfer::prepare(cache(), Op::Read, 0, &keys, blocks) }.unwrap();
-        assert_eq!(lookups(), 3);
+        assert_eq!(lookups() - before, 3);
         complete(&transfer);
-        assert_eq!(lookups(), 6);
+        assert_eq!(lookups() - before, 6);
     });
 }
 

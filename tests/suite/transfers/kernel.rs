@@ -129,6 +129,12 @@ fn batch_call_is_used_for_memory_that_kernels_cannot_reach() {
             sides.whole(Op::Read).set_method(CopyMethod::Kernel).unwrap(),
             CopyMethod::Batch
         );
+        // The same holds for a later chunk of a range.
+        let local = Memory::of_chunks(Kind::VmmFd, 0, &[LEN; 2]);
+        testkit::cu!(cuMemSetAccess(local.ptr + LEN as u64, LEN, &[1u32, 0, 1], 1usize));
+        let sides = Sides { local, ..sides };
+        let mut across = sides.prepare(Op::Read, [sides.block(LEN as u64 - 8, 0, 16)]);
+        assert_eq!(across.set_method(CopyMethod::Kernel).unwrap(), CopyMethod::Batch);
     });
     scene.importer.controls().fail_from("cuPointerGetAttribute", 1, 1);
     scene.run(assert_batch_stands_in);

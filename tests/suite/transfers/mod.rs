@@ -11,6 +11,7 @@ mod load;
 mod model;
 mod notifications;
 mod ordering;
+mod overlaps;
 mod queue;
 mod rings;
 mod scene;
@@ -21,6 +22,7 @@ pub fn tests() -> Vec<testkit::Test> {
         shapes::tests(),
         arrays::tests(),
         checks::tests(),
+        overlaps::tests(),
         completion::tests(),
         leases::tests(),
         ordering::tests(),

@@ -42,25 +42,25 @@ struct Move {
 /// How a block is placed. With no `jump` it continues the last one, on both sides.
 #[derive(Clone, Debug)]
 struct Step {
-    jump: Option<(Place, Place)>,
+    jump: Option<((usize, isize), Place)>,
     len: usize,
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let gap = prop_oneof![Just(0), 0..40usize];
+    let gap = prop_oneof![4 => Just(0), 4 => 0..40isize, 1 => -6000..0isize];
     let offset = prop_oneof![0..WINDOW, (0..WINDOW / 16).prop_map(|i| 16 * i)];
     let jump = proptest::option::weighted(0.6, ((0..AREAS, gap), (0..AREAS, offset)));
     let len = prop_oneof![12 => 0..70usize, 6 => 0..5000usize, 1 => 30_000..70_000usize];
     (jump, len).prop_map(|(jump, len)| Step { jump, len })
 }
 
-/// Destinations advance through each area, so that only sources overlap.
+/// Destinations advance through each area, and now and then step back over earlier ones.
 fn lay_out(steps: Vec<Step>) -> Vec<Move> {
-    let (mut used, mut area, mut from) = ([0; AREAS], 0, (0, 0));
+    let (mut used, mut area, mut from) = ([0usize; AREAS], 0, (0, 0));
     let place = |Step { jump, len }| {
         if let Some(((next, gap), source)) = jump {
             (area, from) = (next, source);
-            used[area] = WINDOW.min(used[area] + gap);
+            used[area] = WINDOW.min(used[area].saturating_add_signed(gap));
         }
         let len = len.min(WINDOW - used[area]).min(WINDOW - from.1);
         let placed = Move { to: (area, used[area]), from, len };

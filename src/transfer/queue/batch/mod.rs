@@ -1,7 +1,6 @@
 //! Blocks of one direction and device that go to the driver together.
 
 mod launch;
-mod overlap;
 mod submit;
 
 use std::ops::Range;

@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use super::launch::Launcher;
-use super::overlap::Overlaps;
 use super::{Batch, Source};
 use crate::completion::PooledTracker;
 use crate::ctx::Current;
 use crate::driver::{self, RawStream};
 use crate::transfer::engine::copy_blocks;
 use crate::transfer::method::MIN_COPIES;
+use crate::transfer::overlap;
 use crate::transfer::plan::Copies;
 use crate::{Mapping, Result, runtime};
 
@@ -21,7 +21,6 @@ pub struct Columns {
     /// Two mappings may show the same bytes, so writes are compared at the exporter's addresses.
     remote: Vec<u64>,
     lens: Vec<u64>,
-    overlaps: Overlaps,
     launcher: Launcher,
 }
 
@@ -53,7 +52,7 @@ impl Batch {
         &mut self,
         Source { op, device, exporter, .. }: Source,
         earlier: Option<&PooledTracker>,
-        Columns { local, mapped, remote, lens, overlaps, launcher }: &mut Columns,
+        Columns { local, mapped, remote, lens, launcher }: &mut Columns,
     ) -> Result<()> {
         let tracker = PooledTracker::new(device)?;
         let mut submission = tracker.begin();
@@ -65,8 +64,10 @@ impl Batch {
         // In this process's own memory, a block's source may be another's destination.
         let is_own = exporter == runtime::process().id;
         let written = op.order(&local[..], &remote[..]).0;
-        let mut conflict =
-            |part: Range<usize>| is_own || overlaps.any(&written[part.clone()], &lens[part]);
+        let mut conflict = |part: Range<usize>| {
+            let spans = written[part.clone()].iter().copied().zip(lens[part].iter().copied());
+            is_own || overlap::any(spans).unwrap_or(true)
+        };
         let copies = Copies { dsts, srcs, lens };
         let (all, keep) = (0..lens.len(), &mut submission.resources.kernel);
         // SAFETY: the tracker holds the remote ranges and `keep`, and `push` has its caller's promise.
