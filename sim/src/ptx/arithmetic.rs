@@ -3,9 +3,7 @@
 //! A register is 64 bits whatever its type, and its bits above the type's width are arbitrary, so
 //! whatever depends on them calls [`Type::extend`] first.
 
-use std::array;
-
-use super::warp::Lanes;
+use super::warp::{LANES, Lanes};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Type {
@@ -42,6 +40,11 @@ impl Type {
         ((value & (u64::MAX >> (64 - self.bits))) ^ sign).wrapping_sub(sign)
     }
 
+    /// Maps the values of this type to unsigned numbers in the same order.
+    fn rank(self, value: u64) -> u64 {
+        (value << (64 - self.bits)) ^ (u64::from(self.signed) << 63)
+    }
+
     /// The number that a value of this type stands for.
     fn number(self, value: u64) -> i128 {
         let value = self.extend(value);
@@ -73,17 +76,26 @@ pub(super) enum Function {
     ShiftLeft,
     ShiftRight,
     Select,
-    /// The result when the first operand is less than, equal to and greater than the second.
-    Compare([bool; 3]),
+    /// With `false`, each of these gives the opposite.
+    Equal(bool),
+    Less(bool),
+    Greater(bool),
 }
 
 impl Function {
+    #[inline(always)]
     pub fn apply(self, ty: Type, operands: [&Lanes; 3]) -> Lanes {
         // One loop for each function, so that the compiler can vectorize it.
+        #[inline(always)]
         fn each([a, b, c]: [&Lanes; 3], f: impl Fn(u64, u64, u64) -> u64) -> Lanes {
-            array::from_fn(|lane| f(a[lane], b[lane], c[lane]))
+            let mut result = [0; LANES];
+            for lane in 0..LANES {
+                result[lane] = f(a[lane], b[lane], c[lane]);
+            }
+            result
         }
         let number = |value| ty.number(value);
+        let less = |a, b| ty.rank(a) < ty.rank(b);
         // PTX leaves the result of a division by zero unspecified, and does not fault.
         let quotient = |result: Option<i128>| result.unwrap_or(-1) as u64;
         match self {
@@ -101,8 +113,8 @@ impl Function {
             }
             Self::Divide => each(operands, |a, b, _| quotient(number(a).checked_div(number(b)))),
             Self::Remainder => each(operands, |a, b, _| quotient(number(a).checked_rem(number(b)))),
-            Self::Min => each(operands, |a, b, _| number(a).min(number(b)) as u64),
-            Self::Max => each(operands, |a, b, _| number(a).max(number(b)) as u64),
+            Self::Min => each(operands, |a, b, _| if less(a, b) { a } else { b }),
+            Self::Max => each(operands, |a, b, _| if less(a, b) { b } else { a }),
             Self::And => each(operands, |a, b, _| a & b),
             Self::Or => each(operands, |a, b, _| a | b),
             Self::Xor => each(operands, |a, b, _| a ^ b),
@@ -110,9 +122,11 @@ impl Function {
             Self::ShiftLeft => each(operands, |a, b, _| a.unbounded_shl(b as u32)),
             Self::ShiftRight => each(operands, |a, b, _| number(a).unbounded_shr(b as u32) as u64),
             Self::Select => each(operands, |a, b, c| if c & 1 == 1 { a } else { b }),
-            Self::Compare(results) => each(operands, |a, b, _| {
-                results[(number(a).cmp(&number(b)) as i8 + 1) as usize].into()
-            }),
+            Self::Equal(wanted) => {
+                each(operands, |a, b, _| ((ty.rank(a ^ b) == ty.rank(0)) == wanted).into())
+            }
+            Self::Less(wanted) => each(operands, |a, b, _| (less(a, b) == wanted).into()),
+            Self::Greater(wanted) => each(operands, |a, b, _| (less(b, a) == wanted).into()),
         }
     }
 }

@@ -199,12 +199,12 @@ fn function(opcode: &[&str]) -> Option<(Function, usize)> {
         ["shl"] => (Function::ShiftLeft, 2),
         ["shr"] => (Function::ShiftRight, 2),
         ["selp"] => (Function::Select, 3),
-        ["setp", "eq"] => (Function::Compare([false, true, false]), 2),
-        ["setp", "ne"] => (Function::Compare([true, false, true]), 2),
-        ["setp", "lt" | "lo"] => (Function::Compare([true, false, false]), 2),
-        ["setp", "le" | "ls"] => (Function::Compare([true, true, false]), 2),
-        ["setp", "gt" | "hi"] => (Function::Compare([false, false, true]), 2),
-        ["setp", "ge" | "hs"] => (Function::Compare([false, true, true]), 2),
+        ["setp", "eq"] => (Function::Equal(true), 2),
+        ["setp", "ne"] => (Function::Equal(false), 2),
+        ["setp", "lt" | "lo"] => (Function::Less(true), 2),
+        ["setp", "le" | "ls"] => (Function::Greater(false), 2),
+        ["setp", "gt" | "hi"] => (Function::Greater(true), 2),
+        ["setp", "ge" | "hs"] => (Function::Less(false), 2),
         _ => return None,
     })
 }

@@ -5,6 +5,7 @@
 //! calls, fails in [`Module::parse`]. Warps run one after another on the calling thread, so a kernel
 //! may wait for the clock or for the host, but not for another of its own threads.
 
+mod access;
 mod arithmetic;
 mod decode;
 mod instruction;

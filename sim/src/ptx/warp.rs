@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::LazyLock;
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
-use std::{array, iter, ptr, thread};
+use std::{array, iter, thread};
 
-use super::instruction::{Access, Instruction, Op, Shuffle};
+use super::instruction::{Instruction, Op, Shuffle};
 use super::registers::{Initial, Register};
 use super::{Kernel, Memory};
 
@@ -16,7 +16,7 @@ pub(super) const LANES: usize = 32;
 pub(super) type Lanes = [u64; LANES];
 
 /// A set of lanes, one bit each.
-type Mask = u32;
+pub(super) type Mask = u32;
 
 /// Not zero, so that a kernel that reads a register before writing it goes visibly wrong.
 const UNDEFINED: u64 = 0xdead_beef_dead_beef;
@@ -168,8 +168,9 @@ impl<'a> Warp<'a> {
 
     fn execute(&mut self, op: &Op, active: Mask) -> Result<(), String> {
         match *op {
-            Op::Compute { function, ty, dst, sources } => {
-                let result = function.apply(ty, sources.map(|source| &self.registers[source]));
+            Op::Compute { function, ty, dst, sources: [a, b, c] } => {
+                let result = function
+                    .apply(ty, [&self.registers[a], &self.registers[b], &self.registers[c]]);
                 self.write(dst, active, &result);
             }
             Op::Unpack { halves: [low, high], src } => {
@@ -182,8 +183,8 @@ impl<'a> Warp<'a> {
                 let value = bytes.fold(0, |value, &byte| (value << 8) | u64::from(byte));
                 self.write(dst, active, &[ty.extend(value); LANES]);
             }
-            Op::Load(ref access) => self.load(access, active)?,
-            Op::Store(ref access) => self.store(access, active)?,
+            Op::Load(ref access) => access.load(&mut self.registers, active, self.memory)?,
+            Op::Store(ref access) => access.store(&self.registers, active, self.memory)?,
             Op::Shuffle(ref shuffle) => self.shuffle(shuffle, active)?,
             Op::ReadTimer(dst) => {
                 // A kernel that reads the timer is waiting, so the host may have the core.
@@ -208,55 +209,6 @@ impl<'a> Warp<'a> {
         } else {
             each(active).for_each(|lane| register[lane] = values[lane]);
         }
-    }
-
-    fn resolve(&mut self, access: &Access, lane: usize, is_store: bool) -> Result<*mut u8, String> {
-        let (verb, refused) =
-            if is_store { ("stores", "unmapped or read-only") } else { ("loads", "unmapped") };
-        let address = self.registers[access.base][lane].wrapping_add(access.offset);
-        let len = access.ty.bytes() * access.values.len();
-        let fault = |why| format!("lane {lane} {verb} {len} bytes at {why} address {address:#x}");
-        // Every access has a power of two for its size.
-        if address & (len as u64 - 1) != 0 {
-            return Err(fault("misaligned"));
-        }
-        self.memory.resolve(address, len, is_store).ok_or_else(|| fault(refused))
-    }
-
-    fn load(&mut self, access: &Access, active: Mask) -> Result<(), String> {
-        let size = access.ty.bytes();
-        for lane in each(active) {
-            let from = self.resolve(access, lane, false)?;
-            for (index, &dst) in access.values.iter().enumerate() {
-                let mut bytes = [0; 8];
-                // SAFETY: `Memory::resolve` vouches for `size` bytes a value, and `size` is at most 8.
-                unsafe {
-                    ptr::copy_nonoverlapping(from.add(index * size), bytes.as_mut_ptr(), size)
-                };
-                self.registers[dst][lane] = access.ty.extend(u64::from_le_bytes(bytes));
-            }
-        }
-        if access.synchronizes {
-            fence(Ordering::Acquire);
-            thread::yield_now();
-        }
-        Ok(())
-    }
-
-    fn store(&mut self, access: &Access, active: Mask) -> Result<(), String> {
-        if access.synchronizes {
-            fence(Ordering::Release);
-        }
-        let size = access.ty.bytes();
-        for lane in each(active) {
-            let to = self.resolve(access, lane, true)?;
-            for (index, &src) in access.values.iter().enumerate() {
-                let bytes = self.registers[src][lane].to_le_bytes();
-                // SAFETY: `Memory::resolve` vouches for `size` bytes a value, and `size` is at most 8.
-                unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to.add(index * size), size) };
-            }
-        }
-        Ok(())
     }
 
     /// The lanes that must reach a shuffle before the active ones can execute it.
@@ -290,7 +242,7 @@ impl<'a> Warp<'a> {
     }
 }
 
-fn each(mut lanes: Mask) -> impl Iterator<Item = usize> {
+pub(super) fn each(mut lanes: Mask) -> impl Iterator<Item = usize> {
     iter::from_fn(move || {
         let lane = lanes.trailing_zeros() as usize;
         lanes &= lanes.checked_sub(1)?;

@@ -50,7 +50,7 @@ impl Captures {
         driver: &Driver,
         hit: impl Fn(&Capture) -> bool,
         code: Code,
-        deed: &str,
+        cause: &str,
     ) -> Outcome {
         let broken = locked(&self.list)
             .iter_mut()
@@ -60,7 +60,7 @@ impl Captures {
         if broken == 0 {
             Ok(())
         } else {
-            Err(driver.misuse(code, format_args!("{deed} broke a graph capture")))
+            Err(driver.misuse(code, format_args!("{cause} broke a graph capture")))
         }
     }
 
@@ -123,9 +123,9 @@ impl Captures {
         driver: &Driver,
         origin: u64,
         code: Code,
-        deed: &str,
+        cause: &str,
     ) -> Outcome {
-        self.invalidate(driver, |capture| capture.origin == origin, code, deed)
+        self.invalidate(driver, |capture| capture.origin == origin, code, cause)
     }
 
     /// `None` if the stream began no capture that is under way.

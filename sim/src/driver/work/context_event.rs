@@ -36,8 +36,8 @@ pub fn wait(driver: &'static Driver, context: u64, handle: u64) -> Outcome {
     let lane = hidden_lane(driver, context, Implicit::ContextWaits)?;
     driver.captures.check_context_wait(driver, lane.context.id())?;
     if let Some(origin) = driver.event(handle)?.capture() {
-        let deed = "making a context wait for a captured event";
-        driver.captures.break_one(driver, origin, STREAM_CAPTURE_UNSUPPORTED, deed)?;
+        let cause = "making a context wait for a captured event";
+        driver.captures.break_one(driver, origin, STREAM_CAPTURE_UNSUPPORTED, cause)?;
     }
     event::wait_in_stream(driver, lane.stream.handle(), handle, 0)?;
     // The places are all in one stream, so the later is the greater.

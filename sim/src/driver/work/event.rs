@@ -35,12 +35,12 @@ pub struct Event {
 }
 
 /// One record of an interprocess event.
-struct Ticket {
+struct SharedRecord {
     event: Hold,
     number: u32,
 }
 
-impl Ticket {
+impl SharedRecord {
     fn is_reached(&self) -> bool {
         self.event.record().completed.load(SeqCst) >= self.number
     }
@@ -64,17 +64,17 @@ impl Event {
 
     /// The latest record, if this is an interprocess event.
     #[inline(always)]
-    fn ticket(&self, driver: &Driver) -> Option<Ticket> {
-        if self.is_shared.load(Relaxed) { self.shared_ticket(driver) } else { None }
+    fn shared_record(&self, driver: &Driver) -> Option<SharedRecord> {
+        if self.is_shared.load(Relaxed) { self.read_shared_record(driver) } else { None }
     }
 
     #[cold]
-    fn shared_ticket(&self, driver: &Driver) -> Option<Ticket> {
+    fn read_shared_record(&self, driver: &Driver) -> Option<SharedRecord> {
         let event = locked(&self.shared).clone()?;
         if event.is_withdrawn() {
             driver.link.violation("used an IPC event that its exporter had destroyed");
         }
-        Some(Ticket { number: event.record().recorded.load(SeqCst), event })
+        Some(SharedRecord { number: event.record().recorded.load(SeqCst), event })
     }
 
     #[inline(always)]
@@ -183,22 +183,22 @@ pub fn record_with_flags(driver: &'static Driver, handle: u64, stream: u64, flag
 
 #[inline(never)]
 fn record_slowly(event: &Event, lane: &Lane) -> Outcome {
-    let Some(mut ticket) = event.ticket(lane.driver).filter(|_| !lane.is_capturing()) else {
+    let Some(mut record) = event.shared_record(lane.driver).filter(|_| !lane.is_capturing()) else {
         event.point.store(lane.submit(Op::Mark)?.0, Release);
         return Ok(());
     };
-    ticket.number = ticket.event.record().recorded.fetch_add(1, SeqCst) + 1;
+    record.number = record.event.record().recorded.fetch_add(1, SeqCst) + 1;
     if !lane.is_idle() {
-        return lane.run(move || ticket.complete());
+        return lane.run(move || record.complete());
     }
-    ticket.complete();
+    record.complete();
     Ok(())
 }
 
 pub fn query(driver: &Driver, handle: u64) -> Outcome {
     let event = driver.event(handle)?;
     let is_reached = event.point(driver)?.is_reached(driver)
-        && event.ticket(driver).is_none_or(|ticket| ticket.is_reached());
+        && event.shared_record(driver).is_none_or(|record| record.is_reached());
     require(is_reached, NOT_READY)?;
     // The work before the event may have faulted since this call began.
     driver.health()
@@ -207,7 +207,7 @@ pub fn query(driver: &Driver, handle: u64) -> Outcome {
 pub fn synchronize(driver: &Driver, handle: u64) -> Outcome {
     let event = driver.event(handle)?;
     let point = event.point(driver)?;
-    event.ticket(driver).inspect(Ticket::wait);
+    event.shared_record(driver).inspect(SharedRecord::wait);
     point.wait(driver)
 }
 
@@ -221,8 +221,8 @@ pub fn wait_in_stream(driver: &'static Driver, stream: u64, handle: u64, flags: 
         lane.stream.capture.store(origin, Relaxed);
         return Ok(());
     }
-    match (event.ticket(driver), event.point(driver)?) {
-        (Some(ticket), _) if !ticket.is_reached() => lane.run(move || ticket.wait()),
+    match (event.shared_record(driver), event.point(driver)?) {
+        (Some(record), _) if !record.is_reached() => lane.run(move || record.wait()),
         (_, point) if !point.is_reached(driver) => lane.submit(Op::After(point)).map(drop),
         _ => Ok(()),
     }

@@ -38,8 +38,8 @@ impl Modules {
         HANDLE_BASE + self.handles_made * 16
     }
 
-    fn remove(&mut self, driver: &Driver, doomed: impl Fn(u64, &Module) -> bool) -> usize {
-        let removed = self.modules.extract_if(|&handle, module| doomed(handle, module)).count();
+    fn remove(&mut self, driver: &Driver, is_chosen: impl Fn(u64, &Module) -> bool) -> usize {
+        let removed = self.modules.extract_if(|&handle, module| is_chosen(handle, module)).count();
         self.functions.retain(|_, (module, _)| self.modules.contains_key(module));
         driver.resources().modules.sub(removed as u64);
         removed
