@@ -172,7 +172,7 @@ pub struct Bench {
     /// How long to repeat each measurement
     #[arg(long, value_name = "TIME", default_value = "300ms", value_parser = time)]
     pub time: Duration,
-    /// Also time transfers by the gather-scatter kernel
+    /// Time each transfer by both the batch call and the kernel, not by its default method
     #[arg(long)]
     pub kernel: bool,
 }

@@ -73,7 +73,8 @@ pub fn run(mut config: Config, options: &args::Bench) -> Result<Bench> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let mut hits = vec![(1, 1), (REGIONS, 1)];
     hits.extend((cores > 1).then_some((1, cores)));
-    let methods = &[CopyMethod::Batch, CopyMethod::Kernel][..1 + usize::from(options.kernel)];
+    let methods: &[_] =
+        if options.kernel { &[CopyMethod::Batch, CopyMethod::Kernel] } else { &[CopyMethod::Auto] };
     let steps = hits.len() + Kind::ALL.len() + SHAPES.len() * methods.len();
     let style =
         ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}").expect("a valid template");
@@ -162,7 +163,8 @@ impl Run<'_> {
         // SAFETY: `ours` outlives each wait, and the process exits if one fails.
         let mut transfer =
             unsafe { Transfer::prepare(self.cache, Op::Read, self.device, keys, list) }?;
-        if transfer.set_method(method)? != method {
+        let used = transfer.set_method(method)?;
+        if method == CopyMethod::Kernel && used != method {
             return Err(Failure::new(
                 Class::Other,
                 "this driver does not load the kernel; leave out --kernel",
@@ -175,7 +177,7 @@ impl Run<'_> {
         let right =
             found.chunks(len).zip(offsets).all(|(block, at)| *block == theirs[at..at + len]);
         trial::check(right, "a transfer's blocks differ from their sources")?;
-        let method = if method == CopyMethod::Kernel { "kernel" } else { "batch" };
+        let method = if used == CopyMethod::Kernel { "kernel" } else { "batch" };
         let bytes_per_second = found.len() as f64 / ns * 1e9;
         Ok(Moved { blocks, block_bytes: len, method, ns, bytes_per_second })
     }

@@ -28,9 +28,13 @@ pub fn run(options: &Run) -> Result<ExitCode> {
     let variables = variables(&plugin_dir()?, options.keep_cuda_ipc);
     let error =
         Command::new(&options.program[0]).args(&options.program[1..]).envs(variables).exec();
-    remark(format_args!("error: cannot run {}: {error}", options.program[0].display()));
-    // A shell gives the same statuses.
-    Ok(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }.into())
+    Ok(cannot_run(&options.program, &error))
+}
+
+/// Reports the error, and gives the status that a shell would.
+pub fn cannot_run(program: &[OsString], error: &io::Error) -> ExitCode {
+    remark(format_args!("error: cannot run {}: {error}", program[0].display()));
+    if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }.into()
 }
 
 /// What to set, on top of this process's environment.

@@ -15,6 +15,7 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use crate::args::Simulate;
 use crate::failure::{Class, Failure, Result};
 use crate::output::{count, remark};
+use crate::run::cannot_run;
 use crate::scratch::is_ignored;
 
 type Signals = SignalsInfo<WithRawSiginfo>;
@@ -23,6 +24,14 @@ static LIBRARY: &[u8] = cuda_ipc_cache_embed::simulator_library!();
 
 const PASSED_ON: [i32; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
 const MOST_LINES: usize = 20;
+
+/// Each is set unless the user has set it.
+const DEFAULTS: [(&str, &str); 2] = [
+    // UCX's hooks miss the simulator's allocations, so its cache would take them for host memory.
+    ("UCX_MEMTYPE_CACHE", "n"),
+    // Open MPI's PMIx would map shared memory at an address that the simulator has reserved.
+    ("PMIX_MCA_gds", "hash"),
+];
 
 pub fn run(options: &Simulate) -> Result<ExitCode> {
     // Catch signals before creating any file. The program inherits the signals that are ignored.
@@ -40,11 +49,7 @@ pub fn run(options: &Simulate) -> Result<ExitCode> {
         .map_err(Failure::cannot("install the simulator in TMPDIR"))?;
     let mut child = match command.spawn() {
         Ok(child) => child,
-        Err(error) => {
-            remark(format_args!("error: cannot run {}: {error}", options.program[0].display()));
-            // A shell gives the same statuses.
-            return Ok(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }.into());
-        }
+        Err(error) => return Ok(cannot_run(&options.program, &error)),
     };
     let status = wait(&mut child, &mut signals).map_err(Failure::cannot("wait for the program"))?;
     report("warning", "early free", "of memory that an importer had open", &machine.early_frees());
@@ -68,6 +73,7 @@ fn command(options: &Simulate, machine: &Machine, dir: &Path) -> io::Result<Comm
     let mut command = Command::new(&options.program[0]);
     command.args(&options.program[1..]).envs(sim::environment(dir)?);
     command.env("CUDA_SIM_MACHINE", machine.dir());
+    command.envs(DEFAULTS.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
     // These would name another driver, and give all of the program's processes one name.
     command.env_remove("CUDA_IPC_CACHE_DRIVER").env_remove("CUDA_SIM_PROCESS");
     // SIGKILL cannot be caught, so the kernel passes that one on.

@@ -137,6 +137,7 @@ def test_the_manuals_program_reads_through_it(world, nixl, tmp_path):
     program.write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     (expected,) = re.findall(r"print\(.*\)  # (.*)", program.read_text())
     simulate = [] if IS_REAL else ["simulate", "--", COMMAND]
+    del world.environment["UCX_MEMTYPE_CACHE"]
     ran = command(world, *simulate, "run", "--", sys.executable, program, UCX_PROTO_INFO="y")
     assert (ran.returncode, ran.stderr) == (0, "")
     assert expected in ran.stdout.splitlines()

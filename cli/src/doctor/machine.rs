@@ -22,7 +22,7 @@ fn version(info: &DriverInfo) -> Check {
         )
     } else if !info.batch_copy {
         let message = format!(
-            "CUDA {version} has no batch copy, so a transfer makes one call for each block; \
+            "CUDA {version} has no batch copy, so the batch method makes one call for each block; \
              install a driver for 12.8 or later"
         );
         Check::warning("driver", &message)

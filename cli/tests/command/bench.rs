@@ -25,6 +25,10 @@ fn hits_first_maps_and_transfers_are_timed_on_a_named_driver() {
     let bench = cli("bench --time 1ms --json").on(&machine).run().succeeds_silently().json();
     assert_eq!(bench["driver"]["simulated"], true);
     assert_eq!(column(&bench["transfers"], "blocks"), json!([1, 64, 1024, 100_000]));
+    assert_eq!(
+        column(&bench["transfers"], "method"),
+        json!(["batch", "kernel", "kernel", "kernel"])
+    );
     let timed = |list: &str| -> Vec<_> {
         bench[list].as_array().unwrap().iter().map(|row| row["ns"].as_f64() > Some(0.0)).collect()
     };

@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Test> {
         program_finds_the_configured_gpus_in_place_of_any_other_driver,
         copy_of_the_command_needs_no_other_file,
         arguments_environment_and_status_pass_through,
+        ucx_and_open_mpi_get_the_settings_that_the_user_has_not_given,
         signal_reaches_the_program,
         death_by_signal_is_repeated,
         killing_the_command_kills_the_program,
@@ -54,6 +55,12 @@ fn arguments_environment_and_status_pass_through() {
     let program = program.env("LD_LIBRARY_PATH", "/a:/b").env("PYTHONPATH", "/c");
     let ran = program.set("MAX_BYTES", "lots").run().exits(7);
     assert_eq!((&*ran.stdout, &*ran.stderr), ("--json --config kept /a:/b /c\n", ""));
+}
+
+fn ucx_and_open_mpi_get_the_settings_that_the_user_has_not_given() {
+    let show = || script("echo $UCX_MEMTYPE_CACHE $PMIX_MCA_gds");
+    assert_eq!(show().run().stdout, "n hash\n");
+    assert_eq!(show().env("UCX_MEMTYPE_CACHE", "y").run().stdout, "y hash\n");
 }
 
 fn signal_reaches_the_program() {

@@ -19,7 +19,7 @@ pub fn tests() -> Vec<Test> {
 }
 
 fn each_help_has_examples_and_exit_statuses() {
-    for command in ["", "demo", "doctor", "ps", "bench"] {
+    for command in ["", "demo", "doctor", "ps", "bench", "simulate", "run"] {
         let help = cli(command).arg("--help").run().succeeds_silently();
         let example = format!("Examples:\n  cuda-ipc-cache {command}");
         help.prints(&example).prints("--json").prints("Exit status");
