@@ -1,16 +1,6 @@
 /* libcic, through its public header. */
 #include "side.h"
 
-#define OK(call)                                                   \
-    do {                                                           \
-        if (__builtin_expect((call) != CIC_OK, 0)) {               \
-            fprintf(stderr, "%s: %s\n", #call, cic_last_error()); \
-            exit(2);                                               \
-        }                                                          \
-    } while (0)
-
-enum { TIMEOUT_MS = 60000 };
-
 static const region *regions;
 static const cic_key **keys;
 
@@ -28,7 +18,7 @@ static void register_and_pack(region *own, size_t times, int keep) {
 static void adopt(const region *all, size_t count, pid_t exporter) {
     (void)exporter;
     regions = all;
-    REQUIRE((keys = calloc(count, sizeof *keys)));
+    CHECK((keys = calloc(count, sizeof *keys)));
     for (size_t i = 0; i < count; i++) OK(cic_key_unpack(all[i].key, all[i].key_len, (cic_key **)&keys[i]));
 }
 
@@ -59,7 +49,7 @@ static uint64_t from_bytes(const uint32_t *order, size_t count) {
 
 static inline void post_and_wait(cic_transfer *transfer) {
     OK(cic_transfer_post(transfer, CIC_NO_STREAM));
-    OK(cic_transfer_wait(transfer, TIMEOUT_MS));
+    OK(cic_transfer_wait(transfer, PATIENCE_MS));
 }
 
 static void write_fresh(size_t first, size_t n_regions, const cic_block *blocks, size_t count, size_t times) {
@@ -83,11 +73,11 @@ static void write_again(size_t first, size_t n_regions, const cic_block *blocks,
 static void write_one(size_t first, size_t n_regions, const cic_block *block, size_t count, size_t times) {
     static cic_key *slice;
     if (times == 0) {
-        REQUIRE(n_regions == 1 && count == 1);
+        CHECK(n_regions == 1 && count == 1);
         cic_key_free(slice);
         OK(cic_key_slice(keys[first], block->remote_offset, block->len, &slice));
     }
-    while (times--) OK(cic_write(slice, 0, block->local_ptr, CIC_NO_STREAM, TIMEOUT_MS));
+    while (times--) OK(cic_write(slice, 0, block->local_ptr, CIC_NO_STREAM, PATIENCE_MS));
 }
 
 const side cic_side = {"libcic",   start,       register_and_pack, adopt, map_and_unmap,

@@ -1,9 +1,6 @@
 /* Times UCX and libcic in turn, on the same driver and with the same work. */
-#define _GNU_SOURCE
 #include <pthread.h>
 #include <stdatomic.h>
-#include <string.h>
-#include <time.h>
 #include <ucp/api/ucp_version.h>
 
 #include "fixture.h"
@@ -22,21 +19,6 @@ typedef struct {
 
 /* One sample of one side, in nanoseconds an operation. */
 typedef double sampler(int side, work);
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1e9 + time.tv_nsec;
-}
-
-static int ascending(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static double quantile(double *values, size_t count, double share) {
-    qsort(values, count, sizeof *values, ascending);
-    return values[(size_t)(share * count)];
-}
 
 static const char *wanted = "";
 
@@ -79,12 +61,12 @@ static void *hit(void *argument) {
     check_mapping(self->side, order[ORDER - 1], run(order, ORDER));
     if (self->together) pthread_barrier_wait(self->together);
     /* Long enough that two threads overlap for nearly all of it. */
-    double start = now(), end;
+    double start = nanoseconds(), end;
     size_t done = 0;
     do {
         run(order, ORDER);
         done += ORDER;
-    } while ((end = now()) - start < 5e6);
+    } while ((end = nanoseconds()) - start < 5e6);
     self->time = (end - start) / done;
     return NULL;
 }
@@ -100,7 +82,7 @@ static double two_threads(int s, work what) {
     pthread_barrier_init(&together, NULL, 2);
     hitter first = {s, what, 0, &together, 0}, second = {s, what, what.apart, &together, 0};
     pthread_t thread;
-    REQUIRE(!pthread_create(&thread, NULL, hit, &second));
+    CHECK(!pthread_create(&thread, NULL, hit, &second));
     hit(&first);
     pthread_join(thread, NULL);
     return (first.time + second.time) / 2;
@@ -127,14 +109,14 @@ static double slow_hits(int s, work what) {
     size_t count = 0;
     pthread_t thread;
     is_missing = 1;
-    REQUIRE(!pthread_create(&thread, NULL, keep_missing, &s));
+    CHECK(!pthread_create(&thread, NULL, keep_missing, &s));
     do {
         uint32_t index = count % what.regions;
-        double start = now();
+        double start = nanoseconds();
         sides[s]->map_and_unmap(&index, 1);
-        double end = now();
+        double end = nanoseconds();
         times[count++] = end - start;
-        while (now() < end + 20e3) {}
+        while (nanoseconds() < end + 20e3) {}
     } while (is_missing && count < MAX_PACED_HITS);
     pthread_join(thread, NULL);
     return quantile(times, count, 0.999);
@@ -145,9 +127,9 @@ static double write_blocks(int s, work what, size_t times) {
     size_t first = what.regions == 1 ? FIRST_WHOLE : FIRST_PART;
     const cic_block *blocks = scattered(what.blocks, what.regions);
     run(first, what.regions, blocks, what.blocks, 0);
-    double start = now();
+    double start = nanoseconds();
     run(first, what.regions, blocks, what.blocks, times);
-    return (now() - start) / times / what.blocks;
+    return (nanoseconds() - start) / times / what.blocks;
 }
 
 static double writes(int s, work what) { return write_blocks(s, what, 1 + 8192 / what.blocks); }
@@ -173,9 +155,9 @@ static void write_row(const char *name, work what, double target) {
 
 static double registering(int s, work what) {
     (void)what;
-    double start = now();
+    double start = nanoseconds();
     sides[s]->register_and_pack(&local, 2048, 0);
-    return (now() - start) / 2048;
+    return (nanoseconds() - start) / 2048;
 }
 
 /* What both sides pay the driver for each call. */
@@ -184,16 +166,16 @@ static void print_driver_costs(void) {
     void *stream, *event, *context;
     uint64_t id;
     simulate("reset,no_bytes");
-    REQUIRE(!cuStreamCreate(&stream, 1) && !cuEventCreate(&event, 2));
+    CHECK(!cuStreamCreate(&stream, 1) && !cuEventCreate(&event, 2));
     printf("\nThe driver's own time a call, in ns:");
 #define COST(name, ...)                                                       \
     do {                                                                      \
         double times[SAMPLES];                                                \
         for (int sample = 0; sample < SAMPLES; sample++) {                    \
-            double start = now();                                             \
-            for (int i = 0; i < CALLS; i++) REQUIRE(name(__VA_ARGS__) == 0);  \
-            times[sample] = (now() - start) / CALLS;                          \
-            REQUIRE(!cuCtxSynchronize());                                     \
+            double start = nanoseconds();                                     \
+            for (int i = 0; i < CALLS; i++) CHECK(name(__VA_ARGS__) == 0);    \
+            times[sample] = (nanoseconds() - start) / CALLS;                  \
+            CHECK(!cuCtxSynchronize());                                       \
         }                                                                     \
         printf(" %s %.1f", #name, quantile(times, SAMPLES, 0.5));             \
     } while (0)
@@ -210,7 +192,7 @@ int main(int argc, char **argv) {
     fixture_start();
     char name[256];
     int version, simulated = simulate("reset");
-    REQUIRE(!cuDeviceGetName(name, sizeof name, 0) && !cuDriverGetVersion(&version));
+    CHECK(!cuDeviceGetName(name, sizeof name, 0) && !cuDriverGetVersion(&version));
     printf("UCX %d.%d and libcic on %s, driver version %d\n", UCP_API_MAJOR, UCP_API_MINOR,
            simulated ? "the simulator (not a GPU; the timed transfers move no bytes)" : name, version);
     printf("Medians of %d samples, in ns an operation or a block, ± half their middle range\n\n", SAMPLES);

@@ -1,11 +1,4 @@
-#define _GNU_SOURCE
 #include "fixture.h"
-
-#include <dlfcn.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 const side *const sides[SIDES] = {&ucx_side, &cic_side};
 region local;
@@ -20,24 +13,11 @@ typedef struct {
 } request;
 
 static region (*regions)[REGIONS];
-static int to_exporter[2], from_exporter[2];
-static pid_t exporter;
 static uint64_t seed, *staging;
 
 static uint64_t word(uint64_t salt, uint64_t index) {
     uint64_t mixed = (index + 1 + (salt << 40)) * 0x9e3779b97f4a7c15u;
     return mixed ^ mixed >> 29;
-}
-
-void enter_context(void) {
-    void *context;
-    REQUIRE(!cuInit(0) && !cuDevicePrimaryCtxRetain(&context, 0) && !cuCtxSetCurrent(context));
-}
-
-int simulate(const char *controls) {
-    int (*control)(const char *, const char *) = dlsym(RTLD_DEFAULT, "cuSimControl");
-    if (control) REQUIRE(control(NULL, controls) == 0);
-    return control != NULL;
 }
 
 void random_order(uint32_t *order, size_t count, uint32_t first, uint32_t n_regions) {
@@ -60,7 +40,7 @@ static char has_arrived(request asked) {
     const cic_block *blocks = scattered(asked.count, asked.regions);
     for (size_t i = 0; i < asked.count; i++) {
         uint64_t found[BLOCK / 8], start = (blocks[i].local_ptr - local.address) / 8;
-        REQUIRE(!cuMemcpyDtoH_v2(found, first[blocks[i].key_index].address + blocks[i].remote_offset, BLOCK));
+        CHECK(!cuMemcpyDtoH_v2(found, first[blocks[i].key_index].address + blocks[i].remote_offset, BLOCK));
         for (size_t at = 0; at < BLOCK / 8; at++) {
             if (found[at] != word(asked.seed, start + at)) return 0;
         }
@@ -76,38 +56,25 @@ static void export_and_serve(void) {
             region *made = &regions[s][i];
             uint64_t mark = word(s, i);
             made->len = i < FIRST_WHOLE ? SMALL : i == FIRST_WHOLE ? SPAN : SPAN / PARTS;
-            REQUIRE(!cuMemAlloc_v2(&made->address, made->len));
-            REQUIRE(!cuMemcpyHtoD_v2(made->address, &mark, sizeof mark));
+            made->address = allocate(made->len);
+            upload(made->address, &mark, sizeof mark);
             sides[s]->register_and_pack(made, 1, 1);
         }
     }
-    REQUIRE(!cuCtxSynchronize());
-    request asked;
-    for (char answer = 1; write(from_exporter[1], &answer, 1) == 1; answer = has_arrived(asked)) {
-        if (read(to_exporter[0], &asked, sizeof asked) != sizeof asked) break;
+    meet();
+    for (request asked; hear(&asked, sizeof asked), asked.count > 0;) {
+        char answer = has_arrived(asked);
+        tell(&answer, 1);
     }
-}
-
-static int exporter_agrees(void) {
-    char answer = 0;
-    return read(from_exporter[0], &answer, 1) == 1 && answer;
 }
 
 void fixture_start(void) {
-    regions = mmap(NULL, SIDES * sizeof *regions, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    REQUIRE(regions != MAP_FAILED && !pipe(to_exporter) && !pipe(from_exporter));
-    /* Before either library has initialised CUDA. */
-    REQUIRE((exporter = fork()) >= 0);
-    if (exporter == 0) {
-        close(to_exporter[1]);
-        export_and_serve();
-        exit(0);
-    }
-    close(from_exporter[1]);
+    regions = shared_memory(SIDES * sizeof *regions);
+    pid_t exporter = start_peer(export_and_serve);
     enter_context();
-    local.len = SPAN;
-    REQUIRE(!cuMemAlloc_v2(&local.address, SPAN) && (staging = malloc(SPAN)));
-    REQUIRE(exporter_agrees());
+    local = (region){.address = allocate(SPAN), .len = SPAN};
+    CHECK((staging = malloc(SPAN)));
+    meet();
     for (int s = 0; s < SIDES; s++) {
         sides[s]->start();
         sides[s]->adopt(regions[s], REGIONS, exporter);
@@ -115,23 +82,25 @@ void fixture_start(void) {
 }
 
 void fixture_stop(void) {
-    int status;
-    close(to_exporter[1]);
-    REQUIRE(waitpid(exporter, &status, 0) == exporter && status == 0);
+    tell(&(request){.count = 0}, sizeof(request));
+    join_peer();
 }
 
 void check_mapping(int s, uint32_t index, uint64_t ptr) {
     uint64_t mark = 0;
-    REQUIRE(!cuMemcpyDtoH_v2(&mark, ptr, sizeof mark) && mark == word(s, index));
+    CHECK(!cuMemcpyDtoH_v2(&mark, ptr, sizeof mark) && mark == word(s, index));
 }
 
 void refill_local(void) {
     seed++;
     for (size_t i = 0; i < SPAN / 8; i++) staging[i] = word(seed, i);
-    REQUIRE(!cuMemcpyHtoD_v2(local.address, staging, SPAN) && !cuCtxSynchronize());
+    upload(local.address, staging, SPAN);
 }
 
 void check_written(int s, size_t count, size_t n_regions) {
     request asked = {s, count, n_regions, seed};
-    REQUIRE(write(to_exporter[1], &asked, sizeof asked) == sizeof asked && exporter_agrees());
+    char has_all_arrived;
+    tell(&asked, sizeof asked);
+    hear(&has_all_arrived, 1);
+    CHECK(has_all_arrived);
 }

@@ -23,10 +23,6 @@ extern region local;
 /* Starts the exporter, and gives its regions to both sides. */
 void fixture_start(void);
 void fixture_stop(void);
-/* Makes the context current on this thread. */
-void enter_context(void);
-/* Applies the simulator's controls. Returns 0, and does nothing, on a real driver. */
-int simulate(const char *controls);
 
 /* Blocks in random order, with gaps on both sides so that none can be merged. */
 const cic_block *scattered(size_t count, size_t regions);

@@ -1,21 +1,7 @@
 /* What the comparison asks of each library. Any failure ends the program. */
 #pragma once
 
-#include <stddef.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <sys/types.h>
-
-#include "cic.h"
-
-#define REQUIRE(condition)                                                      \
-    do {                                                                        \
-        if (__builtin_expect(!(condition), 0)) {                                \
-            fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition); \
-            exit(2);                                                            \
-        }                                                                       \
-    } while (0)
+#include "../../testkit/c/testkit.h"
 
 /* One allocation of the exporter's. */
 typedef struct {
@@ -47,21 +33,3 @@ extern const side ucx_side, cic_side;
 
 /* UCX makes progress after this many puts. The comparison picks the value that suits it best. */
 extern size_t ucx_window;
-
-/* The driver, declared here so that no toolkit is needed. */
-int cuInit(unsigned flags);
-int cuDriverGetVersion(int *version);
-int cuDeviceGetName(char *name, int len, int device);
-int cuDevicePrimaryCtxRetain(void **context, int device);
-int cuCtxGetCurrent(void **context);
-int cuCtxSetCurrent(void *context);
-int cuCtxSynchronize(void);
-int cuMemAlloc_v2(uint64_t *ptr, size_t len);
-int cuMemcpyHtoD_v2(uint64_t dst, const void *src, size_t len);
-int cuMemcpyDtoH_v2(void *dst, uint64_t src, size_t len);
-int cuMemcpyAsync(uint64_t dst, uint64_t src, size_t len, void *stream);
-int cuPointerGetAttribute(void *value, int attribute, uint64_t ptr);
-int cuStreamCreate(void **stream, unsigned flags);
-int cuEventCreate(void **event, unsigned flags);
-int cuEventRecord(void *event, void *stream);
-int cuEventQuery(void *event);

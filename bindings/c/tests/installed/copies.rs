@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use crate::prefix::{DRIVER, PREFIX, SCRATCH, compile, pkg_config, source};
+use crate::prefix::{PREFIX, SCRATCH, compile, pkg_config, source, testkit};
 use crate::run::Run;
 
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -13,7 +13,7 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let options =
         ["-std=c11", "-rdynamic", "-Wl,--exclude-libs,ALL,--gc-sections"].map(String::from);
     let flags = [pkg_config(&["--cflags", "--libs", "cic-static"]), options.to_vec()].concat();
-    compile("cc", "copies", sources.iter().chain([&DRIVER.join("libcuda.so.1")]), &flags)
+    compile("cc", "copies", sources.iter().chain(&testkit()), &flags)
 });
 
 fn story(name: &str, settings: &str) -> Run {

@@ -2,6 +2,7 @@
 //!
 //! They need cc, c++, nm, readelf, pkg-config, cmake and valgrind.
 
+mod benchmark;
 mod copies;
 mod package;
 mod prefix;

@@ -38,6 +38,12 @@ pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
+/// The sources of `testkit/c`, and the driver that they call.
+pub fn testkit() -> [PathBuf; 3] {
+    let kit = source("../../testkit/c");
+    [kit.join("testkit.c"), kit.join("driver.c"), DRIVER.join("libcuda.so.1")]
+}
+
 pub fn installer() -> Command {
     let mut command = Command::new(source("install.sh"));
     command.env("CARGO", env!("CARGO")).env_remove("DESTDIR");

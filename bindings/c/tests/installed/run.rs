@@ -22,12 +22,8 @@ pub struct Outcome {
 impl Run {
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         // Valgrind gives a process little address space.
-        let machine = Machine::new(&Config {
-            address_space: 4 << 30,
-            frees_wait: false,
-            ..Config::default()
-        })
-        .unwrap();
+        let config = Config { address_space: 4 << 30, ..Config::default() };
+        let machine = Machine::new(&config).unwrap();
         let mut command = Command::new(program);
         command
             .env_clear()

@@ -5,32 +5,27 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use crate::prefix::{DRIVER, compile, pkg_config, source};
+use crate::prefix::{compile, pkg_config, source, testkit};
 use crate::run::{Outcome, Run};
 
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
-    let program = |name: &str| source("tests/programs").join(name);
-    let cflags = pkg_config(&["--cflags", "cic"]);
-    let objects = [
-        "story",
-        "fixed",
-        "arguments",
-        "arrays",
-        "sharing",
-        "shares",
-        "sleep",
-        "transfers",
-        "process",
-        "valgrind",
-    ]
-    .map(|name| {
-        let arguments = [program(&format!("{name}.c")), "-c".into(), "-std=c11".into()];
-        compile("cc", &format!("{name}.o"), arguments, &cflags)
+    let files = std::fs::read_dir(source("tests/programs")).unwrap().map(|it| it.unwrap().path());
+    let stories = files.filter(|path| {
+        let is_own_program = path.ends_with("copies.c") || path.ends_with("reload.c");
+        path.extension().is_some_and(|it| it == "c" || it == "cpp") && !is_own_program
     });
-    let rest = [program("exit.cpp"), DRIVER.join("libcuda.so.1")];
-    let options = ["-std=c++11", "-rdynamic", "-pthread", "-ldl"].map(String::from).to_vec();
-    let flags = [cflags, pkg_config(&["--libs", "cic"]), options].concat();
-    compile("c++", "stories", objects.iter().chain(&rest), &flags)
+    let cflags = pkg_config(&["--cflags", "cic"]);
+    let objects = stories.chain(testkit()).map(|path| {
+        let (compiler, standard) = match path.extension().unwrap().to_str() {
+            Some("c") => ("cc", "-std=c11"),
+            Some("cpp") => ("c++", "-std=c++11"),
+            _ => return path,
+        };
+        let object = format!("{}.o", path.file_stem().unwrap().display());
+        compile(compiler, &object, [path, "-c".into(), standard.into()], &cflags)
+    });
+    let options = ["-rdynamic", "-pthread", "-ldl"].map(String::from).to_vec();
+    compile("c++", "stories", objects, &[pkg_config(&["--libs", "cic"]), options].concat())
 });
 
 fn story(name: &str) -> Run {

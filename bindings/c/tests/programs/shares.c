@@ -5,11 +5,9 @@ enum { CAP = 4096 };
 
 static uint64_t patterned_memory(void) {
   static uint8_t bytes[MIB];
-  uint64_t ptr;
+  uint64_t ptr = allocate(MIB);
   for (size_t i = 0; i < MIB; i++) bytes[i] = pattern(i);
-  CU(cuMemAlloc_v2(&ptr, MIB));
-  CU(cuMemcpyHtoD_v2(ptr, bytes, MIB));
-  CU(cuStreamSynchronize(NULL));
+  upload(ptr, bytes, MIB);
   return ptr;
 }
 

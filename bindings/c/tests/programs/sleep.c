@@ -1,42 +1,6 @@
 // Pages that go, come back and change behind a key, and keys that are read-only.
 #include "story.h"
 
-enum { CHUNK = 2 * MIB };
-
-static uint64_t reserve(size_t chunks) {
-  uint64_t ptr;
-  CU(cuMemAddressReserve(&ptr, chunks * CHUNK, 0, 0, 0));
-  return ptr;
-}
-
-static void set_byte(uint64_t ptr, uint8_t byte) {
-  CU(cuMemcpyHtoD_v2(ptr, &byte, 1));
-  CU(cuStreamSynchronize(NULL));
-}
-
-static uint8_t byte_at(uint64_t ptr) {
-  uint8_t byte;
-  CU(cuMemcpyDtoH_v2(&byte, ptr, 1));
-  return byte;
-}
-
-// Puts a new chunk, which starts with `byte`, behind `ptr`.
-static void back(uint64_t ptr, uint8_t byte) {
-  const uint64_t pinned_with_fd_on_device_0[4] = {1 | 1ull << 32, 1};
-  const int read_write_on_device_0[] = {1, 0, 3};
-  uint64_t handle;
-  CU(cuMemCreate(&handle, CHUNK, pinned_with_fd_on_device_0, 0));
-  CU(cuMemMap(ptr, CHUNK, 0, handle, 0));
-  CU(cuMemRelease(handle));
-  CU(cuMemSetAccess(ptr, CHUNK, read_write_on_device_0, 1));
-  set_byte(ptr, byte);
-}
-
-static void swap(uint64_t ptr, uint8_t byte) {
-  CU(cuMemUnmap(ptr, CHUNK));
-  back(ptr, byte);
-}
-
 static cic_registration *offer(uint64_t ptr, size_t len, uint32_t flags) {
   cic_registration *r;
   OK(cic_register_with(ptr, len, flags, &r));
@@ -45,12 +9,10 @@ static cic_registration *offer(uint64_t ptr, size_t len, uint32_t flags) {
 }
 
 static uint64_t start_importer(void) {
-  uint64_t local;
   int fd;
   start_cuda();
   OK(cic_events_fd(&fd));
-  CU(cuMemAlloc_v2(&local, CHUNK));
-  return local;
+  return allocate(CHUNK);
 }
 
 static cic_transfer *prepare_read(const cic_key *key, size_t offset, uint64_t local) {
@@ -69,7 +31,7 @@ static uint8_t fetch(cic_transfer *t, uint64_t local) {
 static void sleep_twice(void) {
   start_cuda();
   uint64_t ptr = reserve(1);
-  back(ptr, 1);
+  map_chunk(ptr, 1);
   cic_registration *r = offer(ptr, CHUNK, 0);
   for (uint8_t byte = 2; byte <= 3; byte++) {
     meet();
@@ -82,7 +44,7 @@ static void sleep_twice(void) {
     GIVES(NOT_SHAREABLE, cic_resume(r));
     meet();
     meet();
-    back(ptr, byte);
+    map_chunk(ptr, byte);
     OK(byte == 2 ? cic_resume(r) : cic_resume_all(&r, 1, PATIENCE_MS));
   }
   meet();
@@ -125,22 +87,22 @@ void a_key_and_its_address_outlast_sleep(void) {
 static void grow_and_swap(void) {
   start_cuda();
   uint64_t told = reserve(2), untold = reserve(1);
-  back(told, 1);
-  back(untold, 1);
+  map_chunk(told, 1);
+  map_chunk(untold, 1);
   cic_registration *r, *elastic = offer(told, 2 * CHUNK, CIC_REGISTER_ELASTIC);
   offer(untold, CHUNK, CIC_REGISTER_CHECKED);
   GIVES(INVALID_ARGUMENT, cic_register_with(told, CHUNK, 8, &r));
   GIVES(INVALID_ARGUMENT, cic_refresh_all(&(cic_swap){NULL, 0, 1}, 1, 0));
   GIVES(OUT_OF_RANGE, cic_refresh(elastic, CHUNK, 2 * CHUNK));
   meet();
-  back(told + CHUNK, 2);
+  map_chunk(told + CHUNK, 2);
   OK(cic_refresh(elastic, CHUNK, CHUNK));
-  swap(told, 3);
+  swap_chunk(told, 3);
   OK(cic_refresh_all(&(cic_swap){elastic, 0, CHUNK}, 1, PATIENCE_MS));
-  swap(untold, 4);
+  swap_chunk(untold, 4);
   meet();
   meet();
-  swap(untold, 5);
+  swap_chunk(untold, 5);
   meet();
   meet();
 }
@@ -186,7 +148,7 @@ static void offer_weights(void) {
   cic_shared *shared;
   char bytes[1024];
   size_t len;
-  back(range.ptr, 7);
+  map_chunk(range.ptr, 7);
   offer(range.ptr, range.len, CIC_REGISTER_READ_ONLY);
   OK(cic_share(&range, 1, &options, NULL, NULL, &shared));
   OK(cic_shared_pack(shared, bytes, sizeof bytes, &len));

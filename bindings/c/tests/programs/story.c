@@ -2,12 +2,8 @@
 
 #include <dlfcn.h>
 #include <poll.h>
-#include <sys/socket.h>
-#include <sys/wait.h>
 
 enum { HANG_GUARD_S = 240 };
-
-static int channel = -1;
 
 int main(int argc, char **argv) {
   CHECK(argc == 2);
@@ -17,50 +13,6 @@ int main(int argc, char **argv) {
   CHECK(story);
   story();
   return 0;
-}
-
-void give_up(const char *file, int line, const char *condition) {
-  fprintf(stderr, "%s:%d: %s (last error: %s)\n", file, line, condition, cic_last_error());
-  hide_sparse_tables();
-  _exit(1);
-}
-
-void start_peer(void (*role)(void)) {
-  int ends[2];
-  CHECK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) == 0);
-  pid_t child = fork();
-  CHECK(child >= 0);
-  channel = ends[child == 0];
-  close(ends[child != 0]);
-  if (child == 0) {
-    alarm(HANG_GUARD_S);
-    role();
-    exit(0);
-  }
-}
-
-void join_peer(void) {
-  int status;
-  CHECK(wait(&status) > 0 && status == 0);
-}
-
-void tell(const void *bytes, size_t len) { CHECK(write(channel, bytes, len) == (ssize_t)len); }
-
-size_t hear(void *buf, size_t cap) {
-  ssize_t len = read(channel, buf, cap);
-  CHECK(len > 0);
-  return (size_t)len;
-}
-
-void meet(void) {
-  char byte = 0;
-  tell(&byte, 1);
-  hear(&byte, 1);
-}
-
-void outlive_peer(void) {
-  char byte;
-  CHECK(read(channel, &byte, 1) <= 0);
 }
 
 void tell_key(const cic_key *key) {
@@ -75,16 +27,6 @@ cic_key *hear_key(void) {
   cic_key *key;
   OK(cic_key_unpack(bytes, hear(bytes, sizeof bytes), &key));
   return key;
-}
-
-void *start_cuda(void) {
-  enum { NON_BLOCKING = 1 };
-  void *context, *stream;
-  CU(cuInit(0));
-  CU(cuDevicePrimaryCtxRetain(&context, 0));
-  CU(cuCtxSetCurrent(context));
-  CU(cuStreamCreate(&stream, NON_BLOCKING));
-  return stream;
 }
 
 uint8_t pattern(size_t offset) { return (uint8_t)(offset % 251 + 1); }
@@ -109,12 +51,6 @@ bool holds_pattern(uint64_t ptr, size_t from, size_t len) {
 
 const cic_key *key_of(const cic_buffer *buffer) {
   return cic_registration_key(cic_buffer_registration(buffer));
-}
-
-cic_counts stats(void) {
-  cic_counts counts;
-  OK(cic_stats(&counts));
-  return counts;
 }
 
 cic_event await_event(int what) {

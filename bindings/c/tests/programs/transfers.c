@@ -3,9 +3,8 @@
 
 static uint64_t zeroed_memory(void) {
   static const uint8_t zeros[MIB];
-  uint64_t ptr;
-  CU(cuMemAlloc_v2(&ptr, MIB));
-  CU(cuMemcpyHtoD_v2(ptr, zeros, MIB));
+  uint64_t ptr = allocate(MIB);
+  upload(ptr, zeros, MIB);
   return ptr;
 }
 
