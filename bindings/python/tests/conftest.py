@@ -23,8 +23,6 @@ def machine():
             library = find_built("libcuda_ipc_cache_sim.so", "CIC_TEST_SIMULATOR")
             os.environ["CUDA_IPC_CACHE_DRIVER"] = str(library)
             os.environ["CUDA_SIM_MACHINE"] = directory
-            # Tests hold streams up to find the library's waits, which the driver's would hide.
-            os.environ.setdefault("CUDA_SIM_CONFIG", "frees_wait=false")
         os.environ["CUDA_IPC_CACHE_PEER_TIMEOUT"] = f"{driver.PATIENCE}s"
         yield
 

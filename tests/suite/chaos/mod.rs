@@ -56,11 +56,7 @@ impl Plan {
 }
 
 fn nothing_goes_wrong() {
-    let world = World::simulated(&sim::Config {
-        one_close_unmaps_all: true,
-        frees_wait: false,
-        ..<_>::default()
-    });
+    let world = World::simulated(&sim::Config { one_close_unmaps_all: true, ..<_>::default() });
     supervisor::run(&world, Plan::from_env(false));
 }
 
