@@ -3,10 +3,12 @@
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use cuda_ipc_cache::{Kind, register};
+use testkit::cuda::{Access, Opaque};
+use testkit::fds::receive;
 use testkit::timing::{Figure, attempt, nanos, row, table};
 use testkit::{InContext, Key, MIB, Memory, Process, World, cache, cu, hold, is_real, sim};
 
-use crate::driver::{ByValue, READ_WRITE_ON_DEVICE_0, receive, send};
+use crate::driver::send;
 
 const CHUNK: usize = 2 * MIB;
 /// As many fds as the library sends in one message.
@@ -132,7 +134,11 @@ fn import_all((path, memory): (String, Vec<Memory>)) {
     for Memory { len, kind, .. } in memory {
         let mut ptr = 0u64;
         if kind == Kind::Legacy {
-            cu!(cuIpcOpenMemHandle_v2(&mut ptr, ByValue(handles.next().unwrap().0), 1u32));
+            cu!(cuIpcOpenMemHandle_v2(
+                &mut ptr,
+                Opaque(zerocopy::transmute!(handles.next().unwrap().0)),
+                1u32
+            ));
             continue;
         }
         cu!(cuMemAddressReserve(&mut ptr, len, 0usize, 0u64, 0u64));
@@ -143,6 +149,6 @@ fn import_all((path, memory): (String, Vec<Memory>)) {
             cu!(cuMemMap(at, CHUNK, 0usize, chunk, 0u64));
             cu!(cuMemRelease(chunk));
         }
-        cu!(cuMemSetAccess(ptr, len, &READ_WRITE_ON_DEVICE_0, 1usize));
+        cu!(cuMemSetAccess(ptr, len, &Access::read_write(0), 1));
     }
 }

@@ -1,23 +1,15 @@
 //! The time of the driver's own calls in a first map and in a close, with no library around them.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use cuda_ipc_cache::Kind;
-use rustix::net::{self, RecvAncillaryMessage, SendAncillaryMessage};
+use testkit::cuda::{Access, Opaque, handle_type};
 use testkit::timing::{Figure, nanos};
-use testkit::{InContext, MIB, Memory, Process, World, cu, hold};
-
-use crate::attach::BATCH;
+use testkit::{InContext, MIB, Memory, Process, World, cu, fds, hold};
 
 const COUNT: usize = 50;
 const LEN: usize = 2 * MIB;
-pub const READ_WRITE_ON_DEVICE_0: [u32; 3] = [1, 0, 3];
-
-#[repr(C)]
-pub struct ByValue(pub [u8; 64]);
 
 /// The medians of opening, on both sides together, and of closing, in nanoseconds.
 pub fn open_and_close(
@@ -37,10 +29,6 @@ pub fn open_and_close(
         (Figure::of(opens), Figure::of(closes))
     });
     (exporting.wait().median + open.median, close.median)
-}
-
-fn handle_type(kind: Kind) -> u32 {
-    if let Kind::VmmFd | Kind::PoolFd = kind { 1 } else { 8 }
 }
 
 /// Times only what a grant does. Legacy and pool-pointer handles are made at registration.
@@ -72,7 +60,7 @@ fn export(kind: Kind, socket: &UnixStream) -> f64 {
     send(
         socket,
         handles.as_flattened(),
-        &Vec::from_iter((handle_type(kind) == 1).then_some(number)),
+        &Vec::from_iter(matches!(kind, Kind::VmmFd | Kind::PoolFd).then_some(number)),
     );
     // The two sides take turns, so that neither slows the other.
     rustix::io::read(socket, &mut [0]).unwrap();
@@ -82,17 +70,19 @@ fn export(kind: Kind, socket: &UnixStream) -> f64 {
 fn import(kind: Kind, socket: &UnixStream) -> (f64, f64) {
     let _context = InContext::of(0);
     let mut handles = [[0u8; 64]; 2];
-    let fd = receive(socket, handles.as_flattened_mut()).pop();
+    let fd = fds::receive(socket, handles.as_flattened_mut()).pop();
     let shareable = fd.as_ref().map_or(handles[1].as_ptr() as usize, |fd| fd.as_raw_fd() as usize);
     let (mut ptr, mut handle) = (0u64, 0usize);
     let open = nanos(|| match kind {
-        Kind::Legacy => cu!(cuIpcOpenMemHandle_v2(&mut ptr, ByValue(handles[0]), 1u32)),
+        Kind::Legacy => {
+            cu!(cuIpcOpenMemHandle_v2(&mut ptr, Opaque(zerocopy::transmute!(handles[0])), 1u32))
+        }
         Kind::VmmFd | Kind::VmmFabric => {
             cu!(cuMemAddressReserve(&mut ptr, LEN, 0usize, 0u64, 0u64));
             cu!(cuMemImportFromShareableHandle(&mut handle, shareable, handle_type(kind)));
             cu!(cuMemMap(ptr, LEN, 0usize, handle, 0u64));
             cu!(cuMemRelease(handle));
-            cu!(cuMemSetAccess(ptr, LEN, &READ_WRITE_ON_DEVICE_0, 1usize));
+            cu!(cuMemSetAccess(ptr, LEN, &Access::read_write(0), 1));
         }
         Kind::PoolFd | Kind::PoolFabric => {
             cu!(cuMemPoolImportFromShareableHandle(
@@ -102,7 +92,7 @@ fn import(kind: Kind, socket: &UnixStream) -> (f64, f64) {
                 0u64
             ));
             cu!(cuMemPoolImportPointer(&mut ptr, handle, &handles[0]));
-            cu!(cuMemPoolSetAccess(handle, &READ_WRITE_ON_DEVICE_0, 1usize));
+            cu!(cuMemPoolSetAccess(handle, &Access::read_write(0), 1));
         }
     });
     // The fd is the driver's file, so the last close of it is the driver's work too.
@@ -123,24 +113,8 @@ fn import(kind: Kind, socket: &UnixStream) -> (f64, f64) {
 }
 
 /// Sends and closes fds that the driver has just made.
-pub fn send(socket: &UnixStream, bytes: &[u8], fds: &[i32]) {
+pub fn send(socket: &UnixStream, bytes: &[u8], numbers: &[i32]) {
     // SAFETY: nothing else owns them.
-    let owned = Vec::from_iter(fds.iter().map(|fd| unsafe { OwnedFd::from_raw_fd(*fd) }));
-    let fds = Vec::from_iter(owned.iter().map(AsFd::as_fd));
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
-    let mut control = net::SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&fds));
-    net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, net::SendFlags::empty()).unwrap();
-}
-
-/// Fills `bytes`, and returns the fds that came with them.
-pub fn receive(socket: &UnixStream, bytes: &mut [u8]) -> Vec<OwnedFd> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
-    let mut control = net::RecvAncillaryBuffer::new(&mut space);
-    let bytes = &mut [IoSliceMut::new(bytes)];
-    net::recvmsg(socket, bytes, &mut control, net::RecvFlags::WAITALL).unwrap();
-    match control.drain().next() {
-        Some(RecvAncillaryMessage::ScmRights(fds)) => fds.collect(),
-        _ => Vec::new(),
-    }
+    let owned = Vec::from_iter(numbers.iter().map(|fd| unsafe { OwnedFd::from_raw_fd(*fd) }));
+    fds::send(socket, bytes, &owned);
 }

@@ -4,10 +4,9 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use cuda_ipc_cache::Kind;
+use testkit::cuda::Opaque;
 use testkit::timing::{Figure, nanos, row, table};
 use testkit::{InContext, Key, Process, World, cache, cu, is_real};
-
-use crate::driver::ByValue;
 
 const MAPPINGS: usize = 16_384;
 const CLOSE: &str = "cuIpcCloseMemHandle";
@@ -75,7 +74,7 @@ fn bare(handles: Vec<[u8; 64]>) -> f64 {
     let _context = InContext::of(0);
     let ptrs = Vec::from_iter(handles.into_iter().map(|handle| {
         let mut ptr = 0u64;
-        cu!(cuIpcOpenMemHandle_v2(&mut ptr, ByValue(handle), 1u32));
+        cu!(cuIpcOpenMemHandle_v2(&mut ptr, Opaque(zerocopy::transmute!(handle)), 1u32));
         ptr
     }));
     nanos(|| ptrs.iter().for_each(|ptr| cu!(cuIpcCloseMemHandle(*ptr))))

@@ -1,7 +1,7 @@
 //! What the simulator itself costs a call, with no bytes moved: the floor under any benchmark on it.
 
 #[macro_use]
-#[allow(dead_code, reason = "shared with the tests")]
+#[allow(dead_code, unused_imports, reason = "shared with the tests")]
 #[path = "../tests/driver/cuda.rs"]
 mod cuda;
 
@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use cuda::{MIB, enter};
 use cuda_ipc_cache_sim::{Config, Machine, resolve};
+use testkit::call_at;
 
 /// Prints the median of 21 samples. `step` does `units` of work and returns a result code.
 fn time(name: &str, units: usize, mut step: impl FnMut() -> i32) {

@@ -8,6 +8,8 @@
 //! driver lacks is reported as skipped.
 
 mod child;
+pub mod cuda;
+pub mod fds;
 mod gpu_lock;
 mod harness;
 mod heap;
@@ -26,7 +28,7 @@ pub use harness::{PATIENCE, Test, eventually, exclusive, run, skip};
 pub use heap::{allocations, heap_growth};
 pub use memory::{HostStream, Memory};
 pub use process::{Ending, Mishap, Pending, Process, Spawn};
-pub use raw::{InContext, must_repeat, repeat_when_out_of_memory, symbol};
+pub use raw::{Argument, InContext, must_repeat, repeat_when_out_of_memory, symbol};
 pub use steps::{Shared, cache, open_fds, pattern, portable_key};
 pub use wire::{Key, Wire};
 pub use world::{World, driver_label, is_real};

@@ -5,10 +5,8 @@ use std::sync::Mutex;
 use borsh::{BorshDeserialize, BorshSerialize};
 use cuda_ipc_cache::{AsStream, Kind, Stream};
 
+use crate::cuda::{Access, ChunkProperties, PoolProperties, handle_type};
 use crate::{InContext, MIB, cu, pattern};
-
-const PINNED: u32 = 1;
-const ON_DEVICE: u32 = 1;
 
 /// An allocation. It is plain data, and stays until [`Memory::free`].
 #[derive(Clone, Copy, Debug, BorshSerialize, BorshDeserialize)]
@@ -23,10 +21,6 @@ pub struct Memory {
     pub device: usize,
 }
 
-fn handle_type(kind: Kind) -> u32 {
-    if matches!(kind, Kind::VmmFabric | Kind::PoolFabric) { 8 } else { 1 }
-}
-
 impl Memory {
     /// Allocates. Pool memory of one kind and device comes from one pool.
     pub fn new(kind: Kind, device: usize, len: usize) -> Self {
@@ -38,8 +32,8 @@ impl Memory {
                 return Self::of_chunks(kind, device, &[len.next_multiple_of(2 * MIB)]);
             }
             Kind::PoolFd | Kind::PoolFabric => {
-                cu!(cuMemAllocFromPoolAsync(&mut ptr, len, Self::pool(kind, device), 0usize));
-                cu!(cuStreamSynchronize(0usize));
+                cu!(cuMemAllocFromPoolAsync(&mut ptr, len, Self::pool(kind, device), 0));
+                cu!(cuStreamSynchronize(0));
             }
         }
         Self { ptr, len, kind, device }
@@ -50,13 +44,7 @@ impl Memory {
         static POOLS: Mutex<[[usize; 5]; 16]> = Mutex::new([[0; 5]; 16]);
         let pool = &mut POOLS.lock().unwrap()[device][kind as usize];
         if *pool == 0 {
-            let mut properties = Aligned([0u32; 22]);
-            properties.0[..4].copy_from_slice(&[
-                PINNED,
-                handle_type(kind),
-                ON_DEVICE,
-                device as u32,
-            ]);
+            let properties = PoolProperties::new(handle_type(kind), device as u32);
             cu!(cuMemPoolCreate(&raw mut *pool, &properties));
         }
         *pool
@@ -75,18 +63,18 @@ impl Memory {
     /// A VMM reservation with nothing mapped.
     pub fn reserve(kind: Kind, device: usize, len: usize) -> Self {
         let mut ptr = 0u64;
-        cu!(cuMemAddressReserve(&mut ptr, len, 0usize, 0u64, 0u64));
+        cu!(cuMemAddressReserve(&mut ptr, len, 0, 0, 0));
         Self { ptr, len, kind, device }
     }
 
     /// Maps a new chunk into a reservation.
     pub fn map_chunk(&self, offset: usize, len: usize) {
         let (at, device, mut chunk) = (self.ptr + offset as u64, self.device as u32, 0u64);
-        let properties = Aligned([PINNED, handle_type(self.kind), ON_DEVICE, device, 0, 0, 0, 0]);
-        cu!(cuMemCreate(&mut chunk, len, &properties, 0u64));
-        cu!(cuMemMap(at, len, 0usize, chunk, 0u64));
+        let properties = ChunkProperties::new(handle_type(self.kind), device);
+        cu!(cuMemCreate(&mut chunk, len, &properties, 0));
+        cu!(cuMemMap(at, len, 0, chunk, 0));
         cu!(cuMemRelease(chunk));
-        cu!(cuMemSetAccess(at, len, &[ON_DEVICE, device, 3], 1usize));
+        cu!(cuMemSetAccess(at, len, &Access::read_write(device as i32), 1));
     }
 
     /// Unmaps whole chunks.
@@ -115,7 +103,7 @@ impl Memory {
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         let _context = InContext::of(self.device);
         cu!(cuMemcpyHtoD_v2(self.ptr + offset as u64, bytes.as_ptr(), bytes.len()));
-        cu!(cuStreamSynchronize(0usize));
+        cu!(cuStreamSynchronize(0));
     }
 
     /// Copies to the host.
@@ -127,9 +115,6 @@ impl Memory {
     }
 }
 
-#[repr(C, align(8))]
-struct Aligned<T>(T);
-
 /// A non-blocking `CUstream`, which is never destroyed.
 #[derive(Clone, Copy, Debug, BorshSerialize, BorshDeserialize)]
 pub struct HostStream(pub usize);
@@ -139,7 +124,7 @@ impl HostStream {
     pub fn new(device: usize) -> Self {
         let _context = InContext::of(device);
         let mut stream = 0usize;
-        cu!(cuStreamCreate(&mut stream, 1u32));
+        cu!(cuStreamCreate(&mut stream, 1));
         Self(stream)
     }
 

@@ -4,6 +4,8 @@ use std::ffi::{CString, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
+use crate::cuda::Opaque;
+
 /// The address of a function of `libcuda.so.1`. The first call initialises the driver.
 pub fn symbol(name: &str) -> *const c_void {
     static LIBRARY: OnceLock<usize> = OnceLock::new();
@@ -24,18 +26,74 @@ pub fn symbol(name: &str) -> *const c_void {
     find(*library, name)
 }
 
-/// Calls the driver and gives its result code. The arguments must have the types in `cuda.h`, with
-/// `usize` for its handles; nothing checks that, so the caller answers for it.
+/// An argument of a driver call. Integers fill a whole register, so a literal suits any width.
+pub trait Argument {
+    /// What the function receives.
+    type Raw;
+    /// Converts it.
+    fn raw(self) -> Self::Raw;
+}
+
+macro_rules! fill_a_register {
+    ($($kind:ty),*) => {$(
+        impl Argument for $kind {
+            type Raw = usize;
+            fn raw(self) -> usize {
+                self as usize
+            }
+        }
+    )*};
+}
+fill_a_register!(u8, i32, u32, u64, usize, extern "C" fn(usize));
+
+macro_rules! pass_an_address {
+    ($($kind:ty),*) => {$(
+        impl<T: ?Sized> Argument for $kind {
+            type Raw = *const u8;
+            fn raw(self) -> *const u8 {
+                (self as *const T).cast()
+            }
+        }
+    )*};
+}
+pass_an_address!(&T, *const T, *mut T);
+
+impl<T: ?Sized> Argument for &mut T {
+    type Raw = *mut u8;
+    fn raw(self) -> *mut u8 {
+        std::ptr::from_mut(self).cast()
+    }
+}
+
+impl Argument for Opaque {
+    type Raw = Self;
+    fn raw(self) -> Self {
+        self
+    }
+}
+
+/// Calls the driver function at an address, and gives its result code. Nothing checks that the
+/// arguments are those in `cuda.h`, so the caller answers for that.
+#[macro_export]
+macro_rules! call_at {
+    (@any $argument:expr) => { _ };
+    ($address:expr $(, $argument:expr)*) => {{
+        let address = $address as usize;
+        assert_ne!(address, 0, "there is no such function");
+        let function: extern "C" fn($($crate::call_at!(@any $argument)),*) -> i32;
+        // SAFETY: the caller passes the arguments that `cuda.h` declares.
+        unsafe { function = std::mem::transmute_copy(&address) };
+        function($($crate::Argument::raw($argument)),*)
+    }};
+}
+
+/// Like [`call_at!`], for a function of `libcuda.so.1`.
 #[macro_export]
 macro_rules! cu_code {
-    (@any $argument:expr) => { _ };
     ($name:ident($($argument:expr),* $(,)?)) => {{
         static FOUND: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
         let address = *FOUND.get_or_init(|| $crate::symbol(stringify!($name)) as usize);
-        let function: extern "C" fn($($crate::cu_code!(@any $argument)),*) -> i32;
-        // SAFETY: the caller passes the arguments that `cuda.h` declares.
-        unsafe { function = std::mem::transmute_copy(&address) };
-        function($($argument),*)
+        $crate::call_at!(address $(, $argument)*)
     }};
 }
 

@@ -8,7 +8,7 @@ use cuda_ipc_cache::Kind;
 
 use crate::answer::{Answer, Refusal};
 use crate::cuda::*;
-use crate::handles::{LEN, handle_type};
+use crate::handles::LEN;
 use crate::journal::Journal;
 use crate::lab::{Driver, Lab};
 
@@ -62,10 +62,10 @@ fn survey() -> Answer<Hardware> {
     let can_make = |&kind: &Kind| match kind {
         Kind::Legacy => true,
         Kind::VmmFd | Kind::VmmFabric => {
-            get!(cuMemCreate(_, LEN, &ChunkProperties::new(handle_type(kind)), 0)).is_ok()
+            get!(cuMemCreate(_, LEN, &ChunkProperties::new(handle_type(kind), 0), 0)).is_ok()
         }
         Kind::PoolFd | Kind::PoolFabric => {
-            get!(cuMemPoolCreate(_, &PoolProperties::new(handle_type(kind))))
+            get!(cuMemPoolCreate(_, &PoolProperties::new(handle_type(kind), 0)))
                 .and_then(|pool| get!(cuMemAllocFromPoolAsync(_, LEN, pool, 0)).map(|_| pool))
                 .and_then(|pool| {
                     get!(cuMemPoolExportToShareableHandle(_, pool, handle_type(kind), 0))

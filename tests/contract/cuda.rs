@@ -1,4 +1,4 @@
-//! The driver's functions and structures, as `cuda.h` declares them for 64-bit Linux.
+//! The driver's functions that the probes call, as `cuda.h` declares them for 64-bit Linux.
 //!
 //! `u64` stands for `CUdeviceptr`, for `unsigned long long` and for every handle that is a pointer.
 //! The functions are not marked `unsafe`: probes misuse them on purpose, in processes that exist to
@@ -9,8 +9,8 @@
 use std::ffi::c_char;
 use std::mem::offset_of;
 
-use borsh::{BorshDeserialize, BorshSerialize};
 use cudarc::driver::sys;
+pub use testkit::cuda::*;
 
 use crate::answer::{Answer, Refusal};
 
@@ -124,49 +124,11 @@ functions! {
     cuLaunchKernel(function: u64, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32, shared: u32, stream: u64, parameters: &[&u64; 3], extra: u64);
 }
 
-pub const POSIX_FD: u32 = 1;
-pub const FABRIC: u32 = 8;
 pub const LAZY_PEER_ACCESS: u32 = 1;
 pub const NON_BLOCKING: u32 = 1;
 /// `CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING`
 pub const IPC_EVENT: u32 = 6;
 pub const FIRST_BATCH_VERSION: i32 = 12080;
-const PINNED: u32 = 1;
-const ON_DEVICE: u32 = 1;
-
-/// A legacy, event, fabric or pool-pointer handle, or room for an fd.
-#[repr(C)]
-#[derive(Clone, Copy, Default, PartialEq, BorshSerialize, BorshDeserialize)]
-pub struct Opaque(pub [u32; 16]);
-
-/// `CUmemAllocationProp`
-#[repr(C)]
-#[derive(Default)]
-pub struct ChunkProperties {
-    kind: u32,
-    handle_types: u32,
-    location: [u32; 2],
-    win32: u64,
-    compression: u8,
-    pub rdma: u8,
-    reserved: [u8; 6],
-}
-
-/// `CUmemPoolProps`
-#[repr(C)]
-pub struct PoolProperties {
-    kind: u32,
-    handle_types: u32,
-    location: [u32; 2],
-    rest: [u64; 9],
-}
-
-/// `CUmemAccessDesc`
-#[repr(C)]
-pub struct Access {
-    location: [u32; 2],
-    flags: u32,
-}
 
 /// `CUmemcpyAttributes`
 #[repr(C)]
@@ -216,30 +178,6 @@ const _: () = {
     assert!(size_of::<Copy2D>() == size_of::<sys::CUDA_MEMCPY2D>());
     assert!(offset_of!(Copy2D, to.device) == offset_of!(sys::CUDA_MEMCPY2D, dstDevice));
 };
-
-impl ChunkProperties {
-    /// On device 0.
-    pub fn new(handle_types: u32) -> Self {
-        Self { kind: PINNED, handle_types, location: [ON_DEVICE, 0], ..Self::default() }
-    }
-}
-
-impl PoolProperties {
-    /// On device 0.
-    pub fn new(handle_types: u32) -> Self {
-        Self { kind: PINNED, handle_types, location: [ON_DEVICE, 0], rest: [0; 9] }
-    }
-}
-
-impl Access {
-    pub fn read_write(device: i32) -> Self {
-        Self { location: [ON_DEVICE, device as u32], flags: 3 }
-    }
-
-    pub fn read_only(device: i32) -> Self {
-        Self { flags: 1, ..Self::read_write(device) }
-    }
-}
 
 impl Copy2D {
     /// Each side is a device pointer and its pitch.

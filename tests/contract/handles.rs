@@ -1,17 +1,11 @@
 //! Exporting, opening and closing each kind of memory, in raw calls.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use cuda_ipc_cache::Kind;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
-};
-use testkit::{MIB, Memory, pattern};
+use testkit::{MIB, Memory, fds, pattern};
 
 use crate::answer::{Answer, Shown};
 use crate::cuda::*;
@@ -35,10 +29,6 @@ macro_rules! step {
     };
 }
 pub(crate) use step;
-
-pub fn handle_type(kind: Kind) -> u32 {
-    if matches!(kind, Kind::VmmFabric | Kind::PoolFabric) { FABRIC } else { POSIX_FD }
-}
 
 /// Memory on device 0 that begins with the pattern of `seed`.
 pub fn marked(kind: Kind, len: usize, seed: u64) -> Memory {
@@ -125,18 +115,8 @@ impl Handle {
         let offer = |fd: OwnedFd| {
             let path = std::env::temp_dir().join(format!("fd-{:x}", fastrand::u64(..)));
             let listener = UnixListener::bind(&path).expect("a socket for the fd");
-            std::thread::spawn(move || {
-                let (socket, _) = listener.accept().expect("the importer comes");
-                let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-                let (fds, mut control) = ([fd.as_fd()], SendAncillaryBuffer::new(&mut space));
-                control.push(SendAncillaryMessage::ScmRights(&fds));
-                rustix::net::sendmsg(
-                    socket,
-                    &[IoSlice::new(&[0])],
-                    &mut control,
-                    SendFlags::empty(),
-                )
-            });
+            let accept = move || listener.accept().expect("the importer comes").0;
+            std::thread::spawn(move || fds::send_one(accept(), fd));
             path.to_string_lossy().into_owned()
         };
         Parcel(self, self.into_fd().map(offer))
@@ -175,19 +155,7 @@ impl Parcel {
     pub fn collect(self) -> Handle {
         let Self(mut handle, Some(path)) = self else { return self.0 };
         let socket = UnixStream::connect(path).expect("the exporter offers the fd");
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        rustix::net::recvmsg(
-            socket,
-            &mut [IoSliceMut::new(&mut [0])],
-            &mut control,
-            RecvFlags::empty(),
-        )
-        .expect("the fd comes");
-        let Some(RecvAncillaryMessage::ScmRights(mut fds)) = control.drain().next() else {
-            panic!("no fd came");
-        };
-        handle.shareable.0[0] = fds.next().expect("one fd").into_raw_fd() as u32;
+        handle.shareable.0[0] = fds::receive_one(socket).into_raw_fd() as u32;
         handle
     }
 }

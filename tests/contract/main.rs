@@ -9,10 +9,10 @@ mod cuda;
 
 mod abilities;
 mod answer;
+mod busy_kernel;
 mod handles;
 mod journal;
 mod lab;
-mod linger;
 mod probes;
 mod report;
 mod runner;

@@ -58,7 +58,7 @@ fn random_failures_repeat_with_their_seed() {
 
 fn hang_in_an_unmap(controls: &Controls) {
     enter(0);
-    let address = map(get!(cuMemCreate(2 * MIB, &properties(0), 0)), 2 * MIB);
+    let address = map(get!(cuMemCreate(2 * MIB, &ChunkProperties::new(0, 0), 0)), 2 * MIB);
     controls.hang("cuMemUnmap");
     std::thread::spawn(move || code!(cuMemUnmap(address, 2 * MIB)));
     eventually(|| controls.hung_threads("cuMemUnmap") == 1);

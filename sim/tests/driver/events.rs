@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use cuda_ipc_cache_sim::resolve;
+use testkit::call_at;
 
 use crate::cuda::*;
 use crate::story::{expect, solo};

@@ -26,7 +26,7 @@ fn bytes_cross_processes_both_ways_and_opens_are_counted() {
     let importer = |wire: Wire| {
         enter(1);
         let handle = wire.receive();
-        assert_eq!(code!(cuIpcOpenMemHandle_v2(&mut 0u64, Handle::ZERO, 1)), 1);
+        assert_eq!(code!(cuIpcOpenMemHandle_v2(&mut 0u64, Opaque::default(), 1)), 1);
         let address = open(handle);
         assert_eq!(open(handle), address);
         ok!(cuIpcCloseMemHandle(address));
@@ -98,7 +98,7 @@ fn small_neighbours_share_a_block_but_not_a_handle_or_a_bound() {
 }
 
 /// The importer opens an allocation, which the exporter then replaces at the same address.
-fn replaced(config: &str, check: impl FnOnce(u64, Handle, Handle)) {
+fn replaced(config: &str, check: impl FnOnce(u64, Opaque, Opaque)) {
     let exporter = |wire: Wire| {
         enter(0);
         let address = filled(2 * MIB, 1);
@@ -204,7 +204,7 @@ fn opening_depends_on_peers_and_visibility() {
                 .env("CUDA_VISIBLE_DEVICES", visible)
                 .env("CUDA_SIM_CONFIG", config),
         );
-        [handle, Handle([gpu; 64]), Handle([code; 64])]
+        [handle, Opaque([gpu; 16]), Opaque([code; 16])]
             .into_iter()
             .for_each(|message| ours.send(message));
         importer.finish();
@@ -212,7 +212,7 @@ fn opening_depends_on_peers_and_visibility() {
 }
 
 fn handle_number(wire: &Wire) -> usize {
-    wire.receive().0[0].into()
+    wire.receive().0[0] as usize
 }
 
 #[test]
@@ -231,7 +231,7 @@ fn pointer_queries_tell_the_kinds_apart() {
             [(1, 0), (2, 1)]
         );
         for unshareable in [pinned, managed, get!(cuMemAllocAsync(100, 0))] {
-            assert_eq!(code!(cuIpcGetMemHandle(&mut { Handle::ZERO }, unshareable)), 1);
+            assert_eq!(code!(cuIpcGetMemHandle(&mut Opaque::default(), unshareable)), 1);
         }
         ok!(cuMemFree_v2(ordinary));
         assert_eq!(code!(cuPointerGetAttribute(&mut 0u64, 7, ordinary)), 1);

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_void};
 
 use cuda_ipc_cache_sim::{built_library, install};
+use testkit::call_at;
 
 use crate::story::{Process, Wire, machine, role};
 

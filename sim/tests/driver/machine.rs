@@ -76,7 +76,7 @@ fn processes_stopped_and_killed_in_mid_call_harm_nobody() {
     const VICTIMS: u8 = 60;
     role("victim", |wire| {
         enter(0);
-        let byte = wire.receive().0[0];
+        let byte = wire.receive().0[0] as u8;
         wire.send(export(filled(4096, byte.into())));
         for size in (1..).map(|step| step % 7 * MIB + 1) {
             let address = get!(cuMemAlloc_v2(size));
@@ -100,7 +100,7 @@ fn processes_stopped_and_killed_in_mid_call_harm_nobody() {
     let (survivor, to_survivor) = Process::start(&machine, "survivor");
     for byte in 0..VICTIMS {
         let (victim, to_victim) = Process::start(&machine, "victim");
-        to_victim.send(Handle([byte; 64]));
+        to_victim.send(Opaque([byte.into(); 16]));
         let handle = to_victim.receive();
         victim.signal(libc::SIGSTOP);
         to_survivor.send(handle);
@@ -142,7 +142,7 @@ fn may_make_containers() -> bool {
 fn an_ipc_event_needs_the_same_dev_shm() {
     role("exporter", |wire| {
         enter(0);
-        let mut handle = Handle::ZERO;
+        let mut handle = Opaque::default();
         ok!(cuIpcGetEventHandle(&mut handle, get!(cuEventCreate(6))));
         wire.send(handle);
         wire.outlive();
@@ -174,8 +174,8 @@ fn containers_share_memory_but_equal_pids_are_refused() {
     let exporter = |wire: Wire| {
         enter_container(60001);
         enter(0);
-        let handle = get!(cuMemCreate(2 * MIB, &properties(FD), 0));
-        let fd = owned(get!(cuMemExportToShareableHandle(handle, FD, 0)));
+        let handle = get!(cuMemCreate(2 * MIB, &ChunkProperties::new(POSIX_FD, 0), 0));
+        let fd = owned(get!(cuMemExportToShareableHandle(handle, POSIX_FD, 0)));
         ok!(cuMemsetD8_v2(map(handle, 2 * MIB), 8, 1));
         wire.send_fd(fd);
         wire.send(export(filled(1, 1)));

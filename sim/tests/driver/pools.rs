@@ -9,13 +9,14 @@ use crate::story::{Wire, expect, pair, solo};
 
 fn share_pool(wire: &Wire) -> u64 {
     enter(0);
-    let pool = get!(cuMemPoolCreate(&properties(FD)));
-    wire.send_fd(owned(get!(cuMemPoolExportToShareableHandle(pool, FD, 0))));
+    let pool = get!(cuMemPoolCreate(&PoolProperties::new(POSIX_FD, 0)));
+    wire.send_fd(owned(get!(cuMemPoolExportToShareableHandle(pool, POSIX_FD, 0))));
     pool
 }
 
 fn share_pointer(wire: &Wire, pool: u64, byte: i32) -> u64 {
-    let (address, mut handle) = (get!(cuMemAllocFromPoolAsync(4 * MIB, pool, 0)), Handle::ZERO);
+    let (address, mut handle) =
+        (get!(cuMemAllocFromPoolAsync(4 * MIB, pool, 0)), Opaque::default());
     ok!(cuMemsetD8_v2(address, byte, 1));
     ok!(cuMemPoolExportPointer(&mut handle, address));
     wire.send(handle);
@@ -32,13 +33,13 @@ fn pool_imports_are_counted_and_pointer_imports_are_not() {
         enter(1);
         let (fd, pointer) = (wire.receive_fd(), wire.receive());
         let [pool, again] =
-            [(); 2].map(|()| get!(cuMemPoolImportFromShareableHandle(fd.as_raw_fd(), FD, 0)));
+            [(); 2].map(|()| get!(cuMemPoolImportFromShareableHandle(fd.as_raw_fd(), POSIX_FD, 0)));
         assert_eq!((pool, Controls::current().resources().imported_pools), (again, 2));
         assert_eq!(code!(cuMemAllocFromPoolAsync(&mut 0u64, 1, pool, 0)), 1);
         assert_eq!(
             code!(cuMemPoolImportPointer(
                 &mut 0u64,
-                get!(cuMemPoolCreate(&properties(FD))),
+                get!(cuMemPoolCreate(&PoolProperties::new(POSIX_FD, 0))),
                 &pointer
             )),
             1
@@ -46,7 +47,7 @@ fn pool_imports_are_counted_and_pointer_imports_are_not() {
         let [address, again] = [(); 2].map(|()| get!(cuMemPoolImportPointer(pool, &pointer)));
         assert_eq!((again, attribute(17, address)), (address, pool));
         assert_eq!(code!(cuMemcpyDtoH_v2(&mut 0u8, address, 1)), 1);
-        ok!(cuMemPoolSetAccess(pool, &read_write(1), 1));
+        ok!(cuMemPoolSetAccess(pool, &Access::read_write(1), 1));
         assert_eq!([(); 2].map(|()| code!(cuMemPoolDestroy(pool))), [0, 0]);
         assert_eq!(byte_at(address), 4);
         assert_eq!([(); 2].map(|()| code!(cuMemFree_v2(address))), [0, 1]);
@@ -68,7 +69,8 @@ fn a_pointer_that_its_exporter_freed_first_aliases_the_next_allocation() {
     };
     let machine = pair("", exporter, |wire| {
         enter(0);
-        let pool = get!(cuMemPoolImportFromShareableHandle(wire.receive_fd().as_raw_fd(), FD, 0));
+        let pool =
+            get!(cuMemPoolImportFromShareableHandle(wire.receive_fd().as_raw_fd(), POSIX_FD, 0));
         let address = get!(cuMemPoolImportPointer(pool, &wire.receive()));
         wire.meet();
         wire.receive();
@@ -82,7 +84,7 @@ fn the_default_pool_cannot_be_shared_and_frees_in_stream_order() {
     let machine = solo("", || {
         enter(0);
         let (pool, stream) = (get!(cuDeviceGetDefaultMemPool(0)), get!(cuStreamCreate(1)));
-        assert_eq!(code!(cuMemPoolExportToShareableHandle(&mut 0u64, pool, FD, 0)), 1);
+        assert_eq!(code!(cuMemPoolExportToShareableHandle(&mut 0u64, pool, POSIX_FD, 0)), 1);
         assert_eq!(code!(cuMemPoolDestroy(pool)), 1);
         let (address, controls) = (get!(cuMemAllocAsync(100, stream)), Controls::current());
         controls.pause_streams();
@@ -100,10 +102,11 @@ fn the_default_pool_cannot_be_shared_and_frees_in_stream_order() {
 fn a_pointer_is_exported_only_after_its_pool() {
     let machine = solo("", || {
         enter(0);
-        let (pool, mut handle) = (get!(cuMemPoolCreate(&properties(FD))), Handle::ZERO);
+        let (pool, mut handle) =
+            (get!(cuMemPoolCreate(&PoolProperties::new(POSIX_FD, 0))), Opaque::default());
         let address = get!(cuMemAllocFromPoolAsync(MIB, pool, 0));
         assert_eq!(code!(cuMemPoolExportPointer(&mut handle, address)), 1);
-        let _fd = owned(get!(cuMemPoolExportToShareableHandle(pool, FD, 0)));
+        let _fd = owned(get!(cuMemPoolExportToShareableHandle(pool, POSIX_FD, 0)));
         ok!(cuMemPoolExportPointer(&mut handle, address));
     });
     expect(&machine, &[]);
@@ -113,11 +116,12 @@ fn a_pointer_is_exported_only_after_its_pool() {
 fn a_destroy_during_another_pool_call_is_misuse() {
     let machine = solo("", || {
         enter(0);
-        let [first, second] = [(); 2].map(|()| get!(cuMemPoolCreate(&properties(FD))));
+        let [first, second] =
+            [(); 2].map(|()| get!(cuMemPoolCreate(&PoolProperties::new(POSIX_FD, 0))));
         let (controls, export) = (Controls::current(), "cuMemPoolExportToShareableHandle");
         controls.hang(export);
         let exporting = std::thread::spawn(move || {
-            owned(get!(cuMemPoolExportToShareableHandle(first, FD, 0)));
+            owned(get!(cuMemPoolExportToShareableHandle(first, POSIX_FD, 0)));
         });
         while controls.hung_threads(export) == 0 {
             std::thread::yield_now();

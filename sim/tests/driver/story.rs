@@ -1,28 +1,17 @@
 //! Runs each role of a test in a process of its own, by starting the same test again.
 
-use std::io::{IoSlice, IoSliceMut, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
 
 use cuda_ipc_cache_sim::Machine;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
-};
+use testkit::cuda::Opaque;
+use testkit::{PATIENCE, fds};
 
-use crate::cuda::Handle;
-
-const PATIENCE: Duration = Duration::from_secs(60);
-
-pub fn eventually(mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < PATIENCE, "the condition never held");
-        std::thread::sleep(Duration::from_millis(1));
-    }
+#[track_caller]
+pub fn eventually(condition: impl FnMut() -> bool) {
+    testkit::eventually("the condition holds", condition);
 }
 
 /// One end of a socket between two roles.
@@ -35,19 +24,19 @@ impl Wire {
         (Self(a), Self(b))
     }
 
-    pub fn send(&self, handle: Handle) {
-        (&self.0).write_all(&handle.0).unwrap();
+    pub fn send(&self, handle: Opaque) {
+        (&self.0).write_all(handle.0.map(u32::to_ne_bytes).as_flattened()).unwrap();
     }
 
-    pub fn receive(&self) -> Handle {
-        let mut handle = Handle::ZERO;
-        (&self.0).read_exact(&mut handle.0).unwrap();
-        handle
+    pub fn receive(&self) -> Opaque {
+        let mut words = [[0; 4]; 16];
+        (&self.0).read_exact(words.as_flattened_mut()).unwrap();
+        Opaque(words.map(u32::from_ne_bytes))
     }
 
     /// Returns once the other side has got to its own `meet`.
     pub fn meet(&self) {
-        self.send(Handle::ZERO);
+        self.send(Opaque::default());
         self.receive();
     }
 
@@ -57,27 +46,11 @@ impl Wire {
     }
 
     pub fn send_fd(&self, fd: OwnedFd) {
-        let (mut space, fds) = ([MaybeUninit::uninit(); 64], [fd.as_fd()]);
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        assert!(control.push(SendAncillaryMessage::ScmRights(&fds)));
-        rustix::net::sendmsg(&self.0, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())
-            .unwrap();
+        fds::send_one(&self.0, fd);
     }
 
     pub fn receive_fd(&self) -> OwnedFd {
-        let mut space = [MaybeUninit::uninit(); 64];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        rustix::net::recvmsg(
-            &self.0,
-            &mut [IoSliceMut::new(&mut [0])],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        )
-        .unwrap();
-        let Some(RecvAncillaryMessage::ScmRights(mut fds)) = control.drain().next() else {
-            panic!("no fd came")
-        };
-        fds.next().unwrap()
+        fds::receive_one(&self.0)
     }
 }
 

@@ -1,10 +1,9 @@
 //! Streams, events, batches, kernels and graph capture.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::sync::Barrier;
 
 use cuda_ipc_cache_sim::{Controls, resolve};
+use testkit::{allocations, call_at};
 
 use crate::cuda::*;
 use crate::story::{Wire, eventually, expect, pair, solo};
@@ -92,7 +91,7 @@ fn an_ipc_event_orders_streams_of_two_processes() {
     let exporter = |wire: Wire| {
         enter(0);
         let (stream, event, address, mut handle) =
-            (get!(cuStreamCreate(1)), get!(cuEventCreate(6)), filled(1, 1), Handle::ZERO);
+            (get!(cuStreamCreate(1)), get!(cuEventCreate(6)), filled(1, 1), Opaque::default());
         ok!(cuIpcGetEventHandle(&mut handle, event));
         assert_eq!(code!(cuIpcOpenEventHandle(&mut 0u64, handle)), 201);
         let release = block(stream);
@@ -145,27 +144,6 @@ fn a_batch_with_a_bad_copy_runs_those_before_it() {
     expect(&machine, &["past the end", "a batch of 3"]);
 }
 
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: the system allocator does all the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises carry over.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises carry over.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
 #[test]
 fn without_bytes_work_is_validated_and_done_at_once_with_no_allocation() {
     let machine = solo("", || {
@@ -195,8 +173,7 @@ fn without_bytes_work_is_validated_and_done_at_once_with_no_allocation() {
             ]
         };
         Controls::current().no_bytes(true);
-        let before = ALLOCATIONS.get();
-        assert_eq!((post([100, 100]), ALLOCATIONS.get()), ([0; 4], before));
+        assert_eq!(allocations(|| assert_eq!(post([100, 100]), [0; 4])), 0);
         assert_eq!(post([101, 100]), [1, 1, 0, 0]);
         Controls::current().no_bytes(false);
         assert_eq!(byte_at(to), 0);

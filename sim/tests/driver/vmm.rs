@@ -8,7 +8,7 @@ use crate::story::{Process, Wire, eventually, expect, machine, pair, role, solo}
 const CHUNK: u64 = 2 * MIB;
 
 fn create(handle_types: u32) -> u64 {
-    get!(cuMemCreate(CHUNK, &properties(handle_types), 0))
+    get!(cuMemCreate(CHUNK, &ChunkProperties::new(handle_types, 0), 0))
 }
 
 fn open_fds() -> usize {
@@ -22,8 +22,8 @@ fn thousands_of_chunks_cross_by_fd_and_leave_no_fd_behind() {
         enter(0);
         let fds = open_fds();
         for index in 0..CHUNKS {
-            let handle = create(FD);
-            wire.send_fd(owned(get!(cuMemExportToShareableHandle(handle, FD, 0))));
+            let handle = create(POSIX_FD);
+            wire.send_fd(owned(get!(cuMemExportToShareableHandle(handle, POSIX_FD, 0))));
             ok!(cuMemsetD8_v2(map(handle, CHUNK) + CHUNK - 1, index % 251, 1));
             wire.meet();
         }
@@ -39,7 +39,7 @@ fn thousands_of_chunks_cross_by_fd_and_leave_no_fd_behind() {
             ok!(cuMemRelease(handle));
             wire.meet();
         }
-        ok!(cuMemSetAccess(base, size, &read_write(0), 1));
+        ok!(cuMemSetAccess(base, size, &Access::read_write(0), 1));
         assert_eq!(get!(cuMemcpyDtoH_v2(base + 1000 * CHUNK - 1, 2)), 999 % 251);
         assert_eq!(
             [11, 12, 18].map(|which| attribute(which, base + 5 * CHUNK)),
@@ -63,8 +63,8 @@ fn thousands_of_chunks_cross_by_fd_and_leave_no_fd_behind() {
 fn an_open_fd_pins_memory_and_a_fabric_handle_does_not() {
     solo("", || {
         enter(0);
-        let (handle, mut fabric) = (create(FD | FABRIC), Handle::ZERO);
-        let fd = owned(get!(cuMemExportToShareableHandle(handle, FD, 0)));
+        let (handle, mut fabric) = (create(POSIX_FD | FABRIC), Opaque::default());
+        let fd = owned(get!(cuMemExportToShareableHandle(handle, POSIX_FD, 0)));
         ok!(cuMemExportToShareableHandle(&mut fabric, handle, FABRIC, 0));
         let address = map(handle, CHUNK);
         ok!(cuMemsetD8_v2(address, 5, 1));
@@ -76,7 +76,7 @@ fn an_open_fd_pins_memory_and_a_fabric_handle_does_not() {
         ok!(cuMemUnmap(address, CHUNK));
         assert_eq!(Machine::current().memory_in_use(), 0);
         assert_eq!(code!(cuMemImportFromShareableHandle(&mut 0u64, &fabric, FABRIC)), 400);
-        assert_eq!(code!(cuMemImportFromShareableHandle(&mut 0u64, 0, FD)), 999);
+        assert_eq!(code!(cuMemImportFromShareableHandle(&mut 0u64, 0, POSIX_FD)), 999);
     });
 }
 
@@ -85,16 +85,16 @@ fn misuse_gets_the_drivers_codes() {
     let machine = solo("non_peers=0-1", || {
         enter(0);
         let (handle, base) = (
-            get!(cuMemCreate(2 * CHUNK, &properties(0), 0)),
+            get!(cuMemCreate(2 * CHUNK, &ChunkProperties::new(0, 0), 0)),
             get!(cuMemAddressReserve(3 * CHUNK, 0, 0, 0)),
         );
-        assert_eq!(code!(cuMemCreate(&mut 0u64, MIB, &properties(0), 0)), 1);
-        assert_eq!(code!(cuMemExportToShareableHandle(&mut 0u64, handle, FD, 0)), 1);
+        assert_eq!(code!(cuMemCreate(&mut 0u64, MIB, &ChunkProperties::new(0, 0), 0)), 1);
+        assert_eq!(code!(cuMemExportToShareableHandle(&mut 0u64, handle, POSIX_FD, 0)), 1);
         assert_eq!(code!(cuMemMap(base, CHUNK, CHUNK, handle, 0)), 801);
         ok!(cuMemMap(base, 2 * CHUNK, 0, handle, 0));
         assert_eq!(code!(cuMemMap(base + CHUNK, 2 * CHUNK, 0, handle, 0)), 1);
-        assert_eq!(code!(cuMemSetAccess(base, 3 * CHUNK, &read_write(0), 1)), 1);
-        assert_eq!(code!(cuMemSetAccess(base, 2 * CHUNK, &read_write(1), 1)), 101);
+        assert_eq!(code!(cuMemSetAccess(base, 3 * CHUNK, &Access::read_write(0), 1)), 1);
+        assert_eq!(code!(cuMemSetAccess(base, 2 * CHUNK, &Access::read_write(1), 1)), 101);
         ok!(cuMemSetAccess(base, 2 * CHUNK, &[1u32, 0, 1], 1));
         assert_eq!(byte_at(base), 0);
         assert_eq!(code!(cuMemsetD8_v2(base, 0, 1)), 1);
@@ -115,7 +115,10 @@ fn fabric_can_be_advertised_and_yet_refused() {
     solo("fabric=not_permitted", || {
         enter(0);
         assert_eq!(get!(cuDeviceGetAttribute(128, 0)), 1);
-        assert_eq!(code!(cuMemCreate(&mut 0u64, CHUNK, &properties(FD | FABRIC), 0)), 800);
+        assert_eq!(
+            code!(cuMemCreate(&mut 0u64, CHUNK, &ChunkProperties::new(POSIX_FD | FABRIC, 0), 0)),
+            800
+        );
     });
 }
 
@@ -123,7 +126,7 @@ fn fabric_can_be_advertised_and_yet_refused() {
 fn a_fabric_mapping_can_fault_once_its_exporter_is_dead() {
     let exporter = |wire: Wire| {
         enter(0);
-        let (handle, mut fabric) = (create(FABRIC), Handle::ZERO);
+        let (handle, mut fabric) = (create(FABRIC), Opaque::default());
         ok!(cuMemExportToShareableHandle(&mut fabric, handle, FABRIC, 0));
         ok!(cuMemsetD8_v2(map(handle, CHUNK), 3, 1));
         wire.send(fabric);
@@ -152,8 +155,8 @@ fn a_copy_from_an_import_into_unmapped_addresses_can_poison_the_process() {
 fn overrun_an_import(reserved: u64) {
     let exporter = |wire: Wire| {
         enter(0);
-        let handle = create(FD);
-        wire.send_fd(owned(get!(cuMemExportToShareableHandle(handle, FD, 0))));
+        let handle = create(POSIX_FD);
+        wire.send_fd(owned(get!(cuMemExportToShareableHandle(handle, POSIX_FD, 0))));
         assert_eq!(code!(cuMemcpyDtoH_v2(&mut 0u64, map(handle, CHUNK) + CHUNK - 1, 2)), 1);
         ok!(cuCtxSynchronize());
         wire.outlive();
@@ -163,7 +166,7 @@ fn overrun_an_import(reserved: u64) {
         let handle = import_fd(wire.receive_fd());
         let base = get!(cuMemAddressReserve(reserved, 0, 0, 0));
         ok!(cuMemMap(base, CHUNK, 0, handle, 0));
-        ok!(cuMemSetAccess(base, CHUNK, &read_write(0), 1));
+        ok!(cuMemSetAccess(base, CHUNK, &Access::read_write(0), 1));
         assert_eq!(code!(cuMemcpyDtoH_v2(&mut 0u64, base + CHUNK - 1, 2)), 700);
         assert_eq!(code!(cuCtxSynchronize()), 700);
     });
@@ -174,9 +177,9 @@ fn overrun_an_import(reserved: u64) {
 fn memory_of_a_hidden_gpu_imports_by_fd_but_not_by_fabric() {
     role("exporter", |wire| {
         enter(0);
-        let (handle, mut fabric) = (create(FD | FABRIC), Handle::ZERO);
+        let (handle, mut fabric) = (create(POSIX_FD | FABRIC), Opaque::default());
         ok!(cuMemExportToShareableHandle(&mut fabric, handle, FABRIC, 0));
-        wire.send_fd(owned(get!(cuMemExportToShareableHandle(handle, FD, 0))));
+        wire.send_fd(owned(get!(cuMemExportToShareableHandle(handle, POSIX_FD, 0))));
         wire.send(fabric);
         wire.outlive();
     });
@@ -197,8 +200,8 @@ fn with_reported_costs_mapping_calls_take_their_time_and_their_turn() {
     solo("reported_costs", || {
         enter(0);
         let size = 500 * CHUNK;
-        let address = map(get!(cuMemCreate(size, &properties(FD), 0)), size);
-        let set_access = || ok!(cuMemSetAccess(address, size, &read_write(0), 1));
+        let address = map(get!(cuMemCreate(size, &ChunkProperties::new(POSIX_FD, 0), 0)), size);
+        let set_access = || ok!(cuMemSetAccess(address, size, &Access::read_write(0), 1));
         let start = std::time::Instant::now();
         std::thread::scope(|scope| (0..2).for_each(|_| _ = scope.spawn(set_access)));
         assert!(start.elapsed().as_micros() >= 2 * 500 * 36);

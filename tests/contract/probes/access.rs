@@ -5,11 +5,11 @@ use std::time::Duration;
 use cuda_ipc_cache::Kind;
 
 use crate::answer::Answer;
+use crate::busy_kernel::BusyKernel;
 use crate::cuda::*;
 use crate::handles::{Handle, LEN, NEW, OLD, contents, marked};
 use crate::journal::see;
 use crate::lab::{Lab, Outcome, Pair};
-use crate::linger::Linger;
 use crate::runner::Probe;
 
 pub fn probe() -> Probe {
@@ -35,7 +35,7 @@ fn swap(lab: &Lab) -> Outcome {
             cuMemSetAccess(at, LEN, &Access::read_write(0), 1)
         };
         let first = get!(cuMemAddressReserve(_, 2 * LEN, 0, 0, 0))?;
-        let (second, kernel) = (first + LEN as u64, Linger::load()?);
+        let (second, kernel) = (first + LEN as u64, BusyKernel::load()?);
         map(first, kept).and_then(|()| map(second, old))?;
         kernel.launch_with(Duration::from_secs(1), first, 0)?;
         see("unmap the chunk", || cuMemUnmap(second, LEN));
@@ -50,7 +50,7 @@ fn swap(lab: &Lab) -> Outcome {
 
 fn read_only(handle: Handle) -> Answer {
     let (import, access) = (handle.open()?, Access::read_only(0));
-    let (kernel, source) = (Linger::load()?, marked(Kind::Legacy, LEN, NEW).ptr);
+    let (kernel, source) = (BusyKernel::load()?, marked(Kind::Legacy, LEN, NEW).ptr);
     let finish = |queued: Answer| queued.and_then(|()| cuStreamSynchronize(kernel.stream));
     let restricted = see("make it read-only", || match import.kind {
         Kind::VmmFd => cuMemSetAccess(import.ptr, LEN, &access, 1),

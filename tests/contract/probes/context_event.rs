@@ -6,10 +6,10 @@ use testkit::timing::Figure;
 
 use super::capture::{GLOBAL, RELAXED, THREAD_LOCAL, during_capture};
 use crate::answer::{Answer, brief};
+use crate::busy_kernel::BusyKernel;
 use crate::cuda::*;
 use crate::journal::see;
 use crate::lab::{Lab, Outcome};
-use crate::linger::Linger;
 use crate::runner::Probe;
 
 const NO_TIMING: u32 = 2;
@@ -97,7 +97,7 @@ fn watching(mut mode: u32) -> Answer {
 fn coverage() -> Answer {
     const KERNEL: Duration = Duration::from_secs(1);
     let (context, event) = (get!(cuCtxGetCurrent(_))?, get!(cuEventCreate(_, NO_TIMING))?);
-    let (busy, other) = (Linger::load()?, Linger::load()?);
+    let (busy, other) = (BusyKernel::load()?, BusyKernel::load()?);
     busy.launch(KERNEL)?;
     see("record while a kernel runs on a non-blocking stream", || cuCtxRecordEvent(context, event));
     see("query the event", || cuEventQuery(event));

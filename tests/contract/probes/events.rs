@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use cuda_ipc_cache::DriverCode;
 
 use crate::answer::Answer;
+use crate::busy_kernel::BusyKernel;
 use crate::cuda::*;
 use crate::journal::see;
 use crate::lab::{Lab, Outcome};
-use crate::linger::Linger;
 use crate::runner::Probe;
 
 pub fn probe() -> Probe {
@@ -43,7 +43,7 @@ fn outlive(lab: &Lab, busy_seconds: u64) -> Outcome {
         Ok(import)
     })?;
     lab.run(&exporter, (event, busy_seconds), |(event, seconds)| {
-        let kernel = Linger::load()?;
+        let kernel = BusyKernel::load()?;
         kernel.launch(Duration::from_secs(seconds))?;
         cuEventRecord(event, kernel.stream)?;
         if seconds == 0 { cuStreamSynchronize(kernel.stream) } else { Ok(()) }

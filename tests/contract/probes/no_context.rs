@@ -5,7 +5,7 @@ use testkit::Memory;
 
 use crate::answer::Answer;
 use crate::cuda::*;
-use crate::handles::{LEN, handle_type, step};
+use crate::handles::{LEN, step};
 use crate::journal::see;
 use crate::lab::{Lab, Outcome};
 use crate::runner::Probe;
@@ -81,7 +81,7 @@ fn pointers() -> Answer {
 }
 
 fn export_vmm(kind: Kind) -> Answer {
-    let (properties, mut chunk) = (ChunkProperties::new(handle_type(kind)), 0);
+    let (properties, mut chunk) = (ChunkProperties::new(handle_type(kind), 0), 0);
     step!(try_bare, cuMemGetAllocationGranularity(&mut 0, &properties, 0));
     step!(bare, cuMemCreate(&mut chunk, LEN, &properties, 0))?;
     step!(
@@ -95,7 +95,7 @@ fn export_vmm(kind: Kind) -> Answer {
 
 fn export_pool(kind: Kind) -> Answer {
     let (mut pool, stream) = (0, get!(cuStreamCreate(_, NON_BLOCKING))?);
-    step!(bare, cuMemPoolCreate(&mut pool, &PoolProperties::new(handle_type(kind))))?;
+    step!(bare, cuMemPoolCreate(&mut pool, &PoolProperties::new(handle_type(kind), 0)))?;
     step!(
         try_bare,
         cuMemPoolExportToShareableHandle(&mut Opaque::default(), pool, handle_type(kind), 0)

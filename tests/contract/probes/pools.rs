@@ -56,7 +56,7 @@ fn import_twice(lab: &Lab) -> Outcome {
         see("export the imported pool", || {
             get!(cuMemPoolExportToShareableHandle(_, first.pool, POSIX_FD, 0))
         });
-        let own = get!(cuMemPoolCreate(_, &PoolProperties::new(POSIX_FD)))?;
+        let own = get!(cuMemPoolCreate(_, &PoolProperties::new(POSIX_FD, 0)))?;
         see("import the pointer into another pool", || {
             get!(cuMemPoolImportPointer(_, own, &mut { handle.pointer }))
         });

@@ -5,7 +5,7 @@ use testkit::Memory;
 
 use crate::answer::Answer;
 use crate::cuda::*;
-use crate::handles::{LEN, handle_type};
+use crate::handles::LEN;
 use crate::journal::see;
 use crate::lab::{Lab, Outcome};
 use crate::runner::Probe;
@@ -32,7 +32,7 @@ fn flagged(lab: &Lab, kind: Kind) -> Outcome {
     lab.need_kind(kind)?;
     let (exporter, importer) = lab.spawn_two()?;
     let made = lab.run(&exporter, kind, |kind| {
-        let mut properties = ChunkProperties::new(handle_type(kind));
+        let mut properties = ChunkProperties::new(handle_type(kind), 0);
         properties.rdma = 1;
         let Some(chunk) = see("create", || get!(cuMemCreate(_, LEN, &properties, 0))) else {
             return Ok(None);

@@ -36,7 +36,7 @@ fn alone(lab: &Lab, closure: fn(()) -> Answer) -> Outcome {
 // Each question has memory of its own, in case the driver carries out a misuse.
 
 fn chunk(len: usize) -> u64 {
-    get!(cuMemCreate(_, len, &ChunkProperties::new(POSIX_FD), 0)).expect("a chunk")
+    get!(cuMemCreate(_, len, &ChunkProperties::new(POSIX_FD, 0), 0)).expect("a chunk")
 }
 
 fn reserved() -> u64 {
@@ -51,11 +51,11 @@ fn create() -> Answer {
     let granularity = |properties| {
         get!(cuMemGetAllocationGranularity(_, &properties, 0)).map(|len| len.to_string())
     };
-    see("the granularity", || granularity(ChunkProperties::new(POSIX_FD)));
+    see("the granularity", || granularity(ChunkProperties::new(POSIX_FD, 0)));
     see("the granularity of zeroed properties", || granularity(ChunkProperties::default()));
     for len in [0, 4096] {
         see(&format!("create {len} bytes"), || {
-            get!(cuMemCreate(_, len, &ChunkProperties::new(POSIX_FD), 0))
+            get!(cuMemCreate(_, len, &ChunkProperties::new(POSIX_FD, 0), 0))
         });
     }
     for len in [0, 100, 65536] {
@@ -110,7 +110,7 @@ fn unmap() -> Answer {
 }
 
 fn fds() -> Answer {
-    let unshareable = get!(cuMemCreate(_, LEN, &ChunkProperties::new(0), 0))?;
+    let unshareable = get!(cuMemCreate(_, LEN, &ChunkProperties::new(0, 0), 0))?;
     see("export a type that was not requested", || {
         get!(cuMemExportToShareableHandle(_, unshareable, POSIX_FD, 0))
     });

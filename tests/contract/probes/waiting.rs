@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use crate::answer::Answer;
+use crate::busy_kernel::BusyKernel;
 use crate::cuda::*;
 use crate::handles::{LEN, LOCAL_KINDS, step};
 use crate::journal::see;
-use crate::linger::Linger;
 use crate::runner::Probe;
 
 const KERNEL: Duration = Duration::from_secs(1);
@@ -29,13 +29,13 @@ pub fn probe() -> Probe {
 }
 
 struct Busy {
-    kernel: Linger,
+    kernel: BusyKernel,
     launched: Cell<Option<Instant>>,
 }
 
 impl Busy {
     fn new() -> Answer<Self> {
-        Ok(Self { kernel: Linger::load()?, launched: Cell::new(None) })
+        Ok(Self { kernel: BusyKernel::load()?, launched: Cell::new(None) })
     }
 
     /// A kernel with most of its time left serves the next call too.

@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use cuda_ipc_cache::{Error, ErrorKind, Kind, Registration, revoke_all};
-use testkit::{Key, MIB, Memory, Shared, Test, World, cache, eventually, hold, tests};
+use testkit::cuda::Access;
+use testkit::{Key, MIB, Memory, Shared, Test, World, cache, cu, eventually, hold, tests};
 
 use super::raw_socket::{self as raw, RawSocket};
 use super::steps::{BRIEFLY, LEN, PATIENTLY, Steps};
 
 pub fn tests() -> Vec<Test> {
     tests![
-        a_crowd_of_misses_has_each_chunk_exported_once,
+        a_crowd_of_misses_repeats_hardly_any_export,
         maps_pending_on_a_stopped_peer_hold_up_no_other,
         hung_exports_hold_up_no_other_importer_and_no_other_gpu,
         a_timeout_covers_the_whole_map_and_names_the_process,
@@ -21,7 +22,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn a_crowd_of_misses_has_each_chunk_exported_once() {
+fn a_crowd_of_misses_repeats_hardly_any_export() {
     const THREADS: usize = 192;
     const CHUNKS: usize = 100;
     const EXPORT: &str = "cuMemExportToShareableHandle";
@@ -34,17 +35,11 @@ fn a_crowd_of_misses_has_each_chunk_exported_once() {
         let register = |_| {
             let (memory, mut chunk) = (Memory::reserve(Kind::VmmFd, 0, CHUNKS * 2 * MIB), 0u64);
             memory.map_chunk(0, 2 * MIB);
-            testkit::cu!(cuMemRetainAllocationHandle(&mut chunk, memory.ptr));
+            cu!(cuMemRetainAllocationHandle(&mut chunk, memory.ptr));
             for at in 1..CHUNKS {
-                testkit::cu!(cuMemMap(
-                    memory.ptr + (at * 2 * MIB) as u64,
-                    2 * MIB,
-                    0usize,
-                    chunk,
-                    0u64
-                ));
+                cu!(cuMemMap(memory.ptr + (at * 2 * MIB) as u64, 2 * MIB, 0, chunk, 0));
             }
-            testkit::cu!(cuMemSetAccess(memory.ptr, memory.len, &[1u32, 0, 3], 1usize));
+            cu!(cuMemSetAccess(memory.ptr, memory.len, &Access::read_write(0), 1));
             // SAFETY: the memory is never freed.
             let registration = unsafe { cuda_ipc_cache::register(memory.ptr, memory.len) };
             Box::leak(Box::new(registration.unwrap())).key().into()
@@ -59,7 +54,10 @@ fn a_crowd_of_misses_has_each_chunk_exported_once() {
         });
     });
 
-    assert_eq!(exporter.controls().count(EXPORT), (THREADS * CHUNKS) as u64);
+    // An exporter closes the fds that an importer has left unread for 250 ms, and exports them again.
+    // So each stall of a busy machine can repeat the up to 144 exports that are then on their way.
+    let (exports, needed) = (exporter.controls().count(EXPORT) as usize, THREADS * CHUNKS);
+    assert!((needed..=needed + 4 * 144).contains(&exports), "{exports} exports for {needed}");
 }
 
 fn maps_pending_on_a_stopped_peer_hold_up_no_other() {

@@ -1,17 +1,11 @@
 //! A data mover that takes handles from the driver itself, and carries them on its own channel.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use cuda_ipc_cache::{Handle, Kind, Origin, PeerId, RemoteKey, ShareableHandle};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
-};
-use testkit::{Held, InContext, Memory, Process, World, cu, hold};
+use testkit::{Held, InContext, Memory, Process, World, cu, cuda, fds, hold};
 
 use super::steps::buffer_id;
 
@@ -40,8 +34,12 @@ pub fn carry(
 
     importer.run((memory, handles, inbox, with_origin), |(memory, handles, inbox, with_origin)| {
         let (Handles { pointer, fabric, buffer_id }, inbox) = (handles, inbox.take());
-        let shareable =
-            || fabric.map_or_else(|| ShareableHandle::Fd(receive(&inbox)), ShareableHandle::Fabric);
+        let shareable = || {
+            fabric.map_or_else(
+                || ShareableHandle::Fd(fds::receive_one(&inbox)),
+                ShareableHandle::Fabric,
+            )
+        };
         let handle = match memory.kind {
             Kind::Legacy => Handle::Legacy(pointer),
             Kind::VmmFd | Kind::VmmFabric => Handle::Vmm(vec![(memory.len as u64, shareable())]),
@@ -61,7 +59,7 @@ fn export(Memory { kind, ptr, device, .. }: Memory, to: &str) -> Handles {
     let _context = InContext::of(device);
     let by_fd = matches!(kind, Kind::VmmFd | Kind::PoolFd);
     let (mut pointer, mut shareable, mut chunk) = ([0u8; 64], [0i32; 16], 0u64);
-    let handle_type = if by_fd { 1u32 } else { 8 };
+    let handle_type = cuda::handle_type(kind);
     match kind {
         Kind::Legacy => cu!(cuIpcGetMemHandle(&mut pointer, ptr)),
         Kind::VmmFd | Kind::VmmFabric => {
@@ -76,28 +74,11 @@ fn export(Memory { kind, ptr, device, .. }: Memory, to: &str) -> Handles {
         }
     }
     if by_fd {
+        let socket = UnixDatagram::unbound().unwrap();
+        socket.connect(to).unwrap();
         // SAFETY: the driver has just made this fd for us.
-        send(unsafe { OwnedFd::from_raw_fd(shareable[0]) }, to);
+        fds::send_one(socket, unsafe { OwnedFd::from_raw_fd(shareable[0]) });
     }
     let fabric = (!by_fd).then(|| zerocopy::transmute!(shareable));
     Handles { pointer, fabric, buffer_id: buffer_id(ptr) }
-}
-
-fn send(fd: OwnedFd, to: &str) {
-    let (socket, fds) = (UnixDatagram::unbound().unwrap(), [fd.as_fd()]);
-    socket.connect(to).unwrap();
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut beside = SendAncillaryBuffer::new(&mut space);
-    beside.push(SendAncillaryMessage::ScmRights(&fds));
-    sendmsg(&socket, &[IoSlice::new(&[0])], &mut beside, SendFlags::empty()).unwrap();
-}
-
-fn receive(socket: &UnixDatagram) -> OwnedFd {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut beside = RecvAncillaryBuffer::new(&mut space);
-    recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut beside, RecvFlags::empty()).unwrap();
-    let Some(RecvAncillaryMessage::ScmRights(mut fds)) = beside.drain().next() else {
-        panic!("no fd came")
-    };
-    fds.next().unwrap()
 }

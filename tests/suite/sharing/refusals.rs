@@ -46,8 +46,7 @@ fn unshareable_memory_is_named_with_its_cure() {
             cu!(cuStreamSynchronize(0usize));
             assert_refused(ptr, DefaultPool, ["default pool", "export handle type"]);
 
-            // Pinned memory on device 0, with no handle type.
-            let (properties, mut chunk) = ([1u64, 1, 0, 0], 0u64);
+            let (properties, mut chunk) = (testkit::cuda::ChunkProperties::new(0, 0), 0u64);
             let ptr = Memory::reserve(Kind::VmmFd, 0, 2 * MIB).ptr;
             cu!(cuMemCreate(&mut chunk, 2 * MIB, &properties, 0u64));
             cu!(cuMemMap(ptr, 2 * MIB, 0usize, chunk, 0u64));

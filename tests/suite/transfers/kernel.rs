@@ -123,7 +123,7 @@ fn batch_call_is_used_for_memory_that_kernels_cannot_reach() {
     scene.run(|sides| {
         // GPU 0 may only read it, and a kernel's fault would end the whole process.
         let local = Memory::new(Kind::VmmFd, 1, LEN);
-        testkit::cu!(cuMemSetAccess(local.ptr, LEN, &[1u32, 0, 1], 1usize));
+        testkit::cu!(cuMemSetAccess(local.ptr, LEN, &testkit::cuda::Access::read_only(0), 1));
         let sides = Sides { local, ..sides };
         assert_eq!(
             sides.whole(Op::Read).set_method(CopyMethod::Kernel).unwrap(),

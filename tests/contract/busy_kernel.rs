@@ -11,7 +11,7 @@ const PTX: &CStr = c"
 .target sm_70
 .address_size 64
 
-.visible .entry linger(.param .u64 nanoseconds, .param .u64 source, .param .u64 target)
+.visible .entry busy(.param .u64 nanoseconds, .param .u64 source, .param .u64 target)
 {
     .reg .pred %p<4>;
     .reg .b64 %rd<8>;
@@ -33,16 +33,16 @@ $L__again:
 }
 ";
 
-pub struct Linger {
+pub struct BusyKernel {
     function: u64,
     pub stream: u64,
 }
 
-impl Linger {
+impl BusyKernel {
     /// In the current context, on a non-blocking stream.
     pub fn load() -> Answer<Self> {
         let module = get!(cuModuleLoadData(_, PTX.as_ptr()))?;
-        let function = get!(cuModuleGetFunction(_, module, c"linger".as_ptr()))?;
+        let function = get!(cuModuleGetFunction(_, module, c"busy".as_ptr()))?;
         let kernel = Self { function, stream: get!(cuStreamCreate(_, NON_BLOCKING))? };
         // Drivers finish loading at the first launch.
         kernel.launch(Duration::ZERO)?;
