@@ -30,8 +30,7 @@ refused! {
     cuLaunchKernelEx cuLaunchCooperativeKernel
 
     cuGraphInstantiateWithParams cuGraphExecUpdate_v2 cuGraphNodeSetParams cuGraphNodeFindInClone
-    cuGraphChildGraphNodeGetGraph cuGraphRetainUserObject cuGraphReleaseUserObject
-    cuUserObjectCreate cuUserObjectRelease
+    cuGraphChildGraphNodeGetGraph cuGraphReleaseUserObject
 
     cuGreenCtxCreate cuGreenCtxDestroy cuGreenCtxStreamCreate cuCtxFromGreenCtx
     cuDeviceGetDevResource cuDevResourceGenerateDesc cuDevSmResourceSplitByCount

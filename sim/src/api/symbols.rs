@@ -13,7 +13,7 @@ use crate::driver::memory::{heap, host, legacy, pointer, pool, vmm};
 use crate::driver::work::pitched::{Copy2D, Copy3D};
 use crate::driver::work::{
     batch, capture, context_event, copy, event, graph, kernel, pitched, signal, stream,
-    stream_info, timing,
+    stream_info, timing, user_object,
 };
 use crate::driver::{context, device, peer_access};
 
@@ -213,12 +213,16 @@ symbols! {
         WORK cuStreamBeginCapture_v2(stream: u64, mode: u32) = capture::begin;
         WORK cuStreamEndCapture(stream: u64, out: Ptr<u64>) = capture::end;
         WORK cuStreamIsCapturing(stream: u64, out: Ptr<u32>) = capture::status;
+        WORK cuStreamGetCaptureInfo_v2(stream: u64, status: Ptr<u32>, id: Ptr<u64>, graph: Ptr<u64>, nodes: Ptr<u64>, count: Ptr<usize>) = graph::capture_info_v2;
         WORK cuStreamGetCaptureInfo_v3(stream: u64, status: Ptr<u32>, id: Ptr<u64>, graph: Ptr<u64>, nodes: Ptr<u64>, edges: Ptr<u64>, count: Ptr<usize>) = graph::capture_info;
         WORK cuGraphGetNodes(graph: u64, nodes: Ptr<u64>, count: Ptr<usize>) = graph::nodes;
         WORK cuGraphInstantiateWithFlags(out: Ptr<u64>, graph: u64, flags: u64) = graph::instantiate;
         WORK cuGraphLaunch(graph: u64, stream: u64) = graph::launch;
         WORK cuGraphDestroy(graph: u64) = graph::destroy::<false>;
         WORK cuGraphExecDestroy(graph: u64) = graph::destroy::<true>;
+        WORK cuUserObjectCreate(out: Ptr<u64>, data: u64, destructor: user_object::Destructor, count: u32, flags: u32) = user_object::create;
+        WORK cuUserObjectRelease(object: u64, count: u32) = user_object::release;
+        WORK cuGraphRetainUserObject(graph: u64, object: u64, count: u32, flags: u32) = user_object::retain_in_graph;
         PLAIN cuThreadExchangeStreamCaptureMode(mode: Ptr<u32>) = capture::exchange_mode;
 
         WORK cuEventCreate(out: Ptr<u64>, flags: u32) = event::create;

@@ -237,3 +237,35 @@ fn another_threads_unsafe_call_breaks_a_global_capture_unless_it_is_relaxed() {
     });
     expect(&machine, &["cuMemAlloc_v2 broke", "a context broke", "legacy stream broke"]);
 }
+
+#[test]
+fn user_object_outlasts_its_graph_and_each_launch() {
+    use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+    extern "C" fn count(calls: &AtomicU32) {
+        calls.fetch_add(1, SeqCst);
+    }
+    solo("", || {
+        enter(0);
+        let [kept, unkept]: &[AtomicU32; 2] = Box::leak(Box::default());
+        let (stream, destructor) = (get!(cuStreamCreate(1)), count as *const () as usize);
+        assert_eq!(code!(cuUserObjectCreate(&mut 0u64, kept, destructor, 1, 0)), 1);
+        let [first, second] =
+            [kept, unkept].map(|it| get!(cuUserObjectCreate(it, destructor, 1, 1)));
+        let mut graph = 0u64;
+        ok!(cuStreamBeginCapture_v2(stream, 0));
+        ok!(cuStreamGetCaptureInfo_v2(stream, &mut 0u32, 0, &mut graph, 0, 0));
+        ok!(cuGraphRetainUserObject(graph, first, 1, 1));
+        assert_eq!(code!(cuUserObjectRelease(first, 1)), 1, "the reference has moved");
+        ok!(cuStreamEndCapture(stream, &mut graph));
+        let instance = get!(cuGraphInstantiateWithFlags(graph, 0));
+        ok!(cuGraphDestroy(graph));
+        let release = block(stream);
+        ok!(cuGraphLaunch(instance, stream));
+        ok!(cuGraphExecDestroy(instance));
+        ok!(cuUserObjectRelease(second, 1));
+        eventually(|| unkept.load(SeqCst) == 1);
+        assert_eq!(kept.load(SeqCst), 0);
+        release();
+        eventually(|| kept.load(SeqCst) == 1);
+    });
+}

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::capture;
 use super::copy::Plan;
+use super::queue::Op;
 use super::stream::Lane;
+use super::user_object::{UserObject, UserObjects};
 use crate::abi::{INVALID_VALUE, NOT_SUPPORTED, Outcome, Ptr, require};
 use crate::driver::Driver;
 use crate::sys::locked;
@@ -22,13 +24,16 @@ type Node = Option<Vec<Replay>>;
 pub struct Graphs {
     graphs: HashMap<u64, Graph>,
     made: u64,
+    pub(super) user_objects: UserObjects,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Graph {
     /// In the order of capture, which satisfies every dependency between streams.
     nodes: Vec<Node>,
     is_instantiated: bool,
+    /// Each instantiation holds them too, and so does each launch until it is over.
+    pub(super) retained: Vec<Arc<UserObject>>,
 }
 
 impl Graphs {
@@ -43,9 +48,9 @@ impl Graphs {
         self.graphs.remove(&handle);
     }
 
-    fn nodes(&self, handle: u64, is_instantiated: bool) -> Outcome<Vec<Node>> {
-        let graph = self.graphs.get(&handle).filter(|it| it.is_instantiated == is_instantiated);
-        graph.map(|graph| graph.nodes.clone()).ok_or(INVALID_VALUE)
+    pub(super) fn get(&mut self, handle: u64, is_instantiated: bool) -> Outcome<&mut Graph> {
+        let graph = self.graphs.get_mut(&handle);
+        graph.filter(|it| it.is_instantiated == is_instantiated).ok_or(INVALID_VALUE)
     }
 }
 
@@ -60,33 +65,39 @@ impl Lane {
 
 /// Nodes have no handles, so only their number can be asked for.
 pub fn nodes(driver: &Driver, graph: u64, nodes: Ptr<u64>, count: Ptr<usize>) -> Outcome {
-    let number = locked(&driver.graphs).nodes(graph, false)?.len();
+    let number = locked(&driver.graphs).get(graph, false)?.nodes.len();
     require(nodes.is_null() || number == 0, NOT_SUPPORTED)?;
     count.set(number)
 }
 
 pub fn instantiate(driver: &Driver, out: Ptr<u64>, graph: u64, _flags: u64) -> Outcome {
     let mut graphs = locked(&driver.graphs);
-    let nodes = out.check().and(graphs.nodes(graph, false))?;
-    out.set(graphs.add(Graph { nodes, is_instantiated: true }))
+    let graph = out.check().and(graphs.get(graph, false))?.clone();
+    out.set(graphs.add(Graph { is_instantiated: true, ..graph }))
 }
 
 /// Queues every node or none.
 pub fn launch(driver: &'static Driver, graph: u64, stream: u64) -> Outcome {
     let lane = driver.lane(stream)?;
-    let nodes = locked(&driver.graphs).nodes(graph, true)?;
+    let Graph { nodes, retained, .. } = locked(&driver.graphs).get(graph, true)?.clone();
     let plan = |node: Node| {
         let mut plan = Plan::default();
         node.ok_or(NOT_SUPPORTED)?.iter().try_for_each(|replay| replay(&mut plan, lane))?;
         Ok(plan)
     };
     let plans = nodes.into_iter().map(plan).collect::<Outcome<Vec<_>>>()?;
-    plans.into_iter().try_for_each(|plan| plan.submit(lane))
+    plans.into_iter().try_for_each(|plan| plan.submit(lane))?;
+    if !retained.is_empty() {
+        lane.submit(Op::Report(Box::new(|_| drop(retained))))?;
+    }
+    Ok(())
 }
 
 pub fn destroy<const IS_INSTANTIATED: bool>(driver: &Driver, graph: u64) -> Outcome {
     let mut graphs = locked(&driver.graphs);
-    graphs.nodes(graph, IS_INSTANTIATED).map(|_| graphs.remove(graph))
+    graphs.get(graph, IS_INSTANTIATED)?;
+    graphs.remove(graph);
+    Ok(())
 }
 
 /// A capture's id is its graph's handle. The next node's dependencies are reported as none.
@@ -108,4 +119,17 @@ pub fn capture_info(
         count.set_unless_null(0);
     }
     Ok(())
+}
+
+/// [`capture_info`] as it was before 12.3, with no edges.
+pub fn capture_info_v2(
+    driver: &'static Driver,
+    stream: u64,
+    status: Ptr<u32>,
+    id: Ptr<u64>,
+    graph: Ptr<u64>,
+    nodes: Ptr<u64>,
+    count: Ptr<usize>,
+) -> Outcome {
+    Ptr::lend(0, |edges| capture_info(driver, stream, status, id, graph, nodes, edges, count))
 }

@@ -14,3 +14,4 @@ mod span;
 pub mod stream;
 pub mod stream_info;
 pub mod timing;
+pub mod user_object;
