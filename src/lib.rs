@@ -76,8 +76,8 @@ pub use cleanup::{forget_device, init, is_exiting, is_initialized, own_id, setti
 pub use completion::Milestone;
 pub use config::{Config, DriverSource, HangAction, Limits};
 pub use ctx::{
-    AsStream, DeviceInfo, DriverInfo, Stream, current_device, device_of, driver_info,
-    protect_capture, protect_captures_on,
+    AsStream, DeviceInfo, DriverInfo, ExpectedCapture, Stream, current_device, device_of,
+    driver_info, keep_for_graph, protect_capture, protect_captures_on,
 };
 pub use error::{DriverCode, Error, ErrorKind, Holders, Result, Unshareable};
 pub use events::{Event, Events};
@@ -96,8 +96,8 @@ pub use peer::{
     Importer, Mailbox, Mapped, Notification, Notifier, ProcessStatus, ShareCounts, processes,
 };
 pub use sharing::{
-    Opened, OpenedRange, Opening, ShareOptions, Shared, cancel_unopened, key_for, reclaim,
-    reclaim_range, register, register_with, share, start_reclaim,
+    Opened, OpenedRange, Opening, SerialisedCopy, ShareOptions, Shared, cancel_unopened, key_for,
+    reclaim, reclaim_range, register, register_with, share, start_reclaim,
 };
 pub use transfer::{
     Block, Completion, CopyMethod, CopyQueue, Done, Layer, LocalPages, MAX_BLOCKS, Op, PageAxes,

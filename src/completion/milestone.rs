@@ -27,12 +27,16 @@ impl Milestone {
         self.0.hold_back(stream.as_stream())
     }
 
+    pub(crate) fn event(&self) -> driver::RawEvent {
+        self.0.tracker().event.raw
+    }
+
     /// Waits for that work. After [`Error::Timeout`](crate::Error::Timeout) it may be called again.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
         runtime::check()?;
         let _relaxed = RelaxedCapture::new()?;
         let mut waiting = None;
-        while !driver::event_is_done(self.0.tracker().event.raw)? {
+        while !driver::event_is_done(self.event())? {
             let (wait, start) = waiting.get_or_insert_with(|| {
                 let deadline = Deadline::after(timeout);
                 (Wait::new(&"waiting for a stream", PeerId::NONE, deadline), Instant::now())

@@ -23,6 +23,8 @@ struct Watched {
 pub struct Captures {
     watched: Vec<Watched>,
     last_seen: Option<Instant>,
+    /// How many the host has said may begin at any moment.
+    pub expected: usize,
 }
 
 fn is_capturing(stream: RawStream) -> bool {
@@ -74,8 +76,9 @@ impl Captures {
     /// Whether one is under way. The device's context is current.
     pub fn any(&mut self) -> bool {
         self.watched.retain(|it| it.follower.is_none() || it.is_capturing());
-        let any =
-            self.watched.iter().any(Watched::is_capturing) || is_capturing(Stream::DEFAULT.raw());
+        let any = self.expected > 0
+            || self.watched.iter().any(Watched::is_capturing)
+            || is_capturing(Stream::DEFAULT.raw());
         if any {
             self.note_one();
         }

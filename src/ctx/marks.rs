@@ -149,6 +149,32 @@ fn protect(stream: Stream, device: usize, lasts: bool) -> Result<()> {
     marks.captures.watch(stream.raw(), device, lasts).map(|()| marks.start_watching())
 }
 
+/// While it lives, `release_after_all_work` acts as if a graph capture were under way on its device.
+///
+/// Make one before a capture begins, and drop it after [`protect_capture`]. That leaves no moment in
+/// which another thread could fail the capture.
+#[derive(Debug)]
+#[must_use]
+pub struct ExpectedCapture(usize);
+
+impl ExpectedCapture {
+    /// Waits only for a mark that another thread is making.
+    pub fn new(device: usize) -> Result<Self> {
+        cleanup::enter()?;
+        Context::check_ordinal(device)?;
+        of(device).captures.expected += 1;
+        Ok(Self(device))
+    }
+}
+
+impl Drop for ExpectedCapture {
+    fn drop(&mut self) {
+        if !runtime::is_forked_child() {
+            of(self.0).captures.expected -= 1;
+        }
+    }
+}
+
 /// Marks the work now queued on `device`, for memory that this thread is dropping. Does not wait.
 pub fn mark_all_work(device: usize) {
     if !runtime::may_call_driver() {

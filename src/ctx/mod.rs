@@ -3,6 +3,7 @@
 
 mod captures;
 mod device;
+mod graph;
 mod marks;
 mod stream;
 
@@ -15,8 +16,10 @@ use parking_lot::Mutex;
 pub use device::{
     DeviceInfo, DriverInfo, GpuId, check_supported, current_device, device_of, driver_info,
 };
+pub use graph::keep_for_graph;
 pub use marks::{
-    await_marked_work, mark_all_work, marked_work_is_done, protect_capture, protect_captures_on,
+    ExpectedCapture, await_marked_work, mark_all_work, marked_work_is_done, protect_capture,
+    protect_captures_on,
 };
 pub use stream::{
     AsStream, GpuEvent, OwnedStream, PinnedWords, Stream, read_device, staged, synchronize,

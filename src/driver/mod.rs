@@ -23,6 +23,7 @@ macro_rules! get {
 }
 
 mod device;
+mod graph;
 mod memory;
 mod pool;
 mod stream;
@@ -34,6 +35,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering, compiler_fence};
 
 pub use device::*;
+pub use graph::*;
 pub use memory::*;
 use parking_lot::Mutex;
 pub use pool::*;

@@ -124,6 +124,10 @@ table! {
     }
     optional {
         cuCtxRecordEvent(RawContext, RawEvent);
+        cuStreamGetCaptureInfo_v2(RawStream, *mut i32, *mut u64, *mut usize, *mut usize, *mut usize);
+        cuUserObjectCreate(*mut usize, *mut c_void, unsafe extern "C" fn(*mut c_void), u32, u32);
+        cuUserObjectRelease(usize, u32);
+        cuGraphRetainUserObject(usize, usize, u32, u32);
         cuMemcpyBatchAsync(
             *const u64, *const u64, *const u64, usize, *const CopyAttributes, *const usize, usize,
             *mut usize, RawStream

@@ -47,6 +47,11 @@ impl IpcEvent {
         self.0.handle
     }
 
+    /// The GPU that it was made or opened for.
+    pub fn device(&self) -> usize {
+        self.0.event.context.ordinal
+    }
+
     /// Opens an event for use with `device`.
     pub fn open(bytes: &[u8], device: usize) -> Result<Self> {
         cleanup::enter()?;

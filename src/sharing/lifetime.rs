@@ -46,6 +46,10 @@ impl Lifetime {
         self.first.iter().map(|(_, made)| made).chain(self.others.values()).copied()
     }
 
+    pub fn has_copy(&self, copy: u64) -> bool {
+        self.first.is_some_and(|(first, _)| first == copy) || self.others.contains_key(&copy)
+    }
+
     pub fn add_copy(&mut self, copy: u64, now: Instant) {
         if self.opened_early.remove(&copy) || self.unopened() >= MAX_COPIES {
             return;

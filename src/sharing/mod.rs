@@ -2,6 +2,7 @@
 //!
 //! A *registration* lasts until its exporter ends it. A *share* lasts until nobody needs it.
 
+mod copy;
 mod holds;
 mod lifetime;
 mod message;
@@ -12,6 +13,7 @@ mod send;
 mod shared;
 mod table;
 
+pub use copy::SerialisedCopy;
 pub use open::{Opened, OpenedRange, Opening};
 pub use register::{key_for, reclaim, reclaim_range, register, register_with, start_reclaim};
 pub use send::{ShareOptions, share};

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::copy::SerialisedCopy;
 use super::holds::{Holds, Until};
 use super::lifetime::{FORWARDED, NO_COPY};
 use super::message::{self, Message};
@@ -73,6 +74,11 @@ impl Shared {
     /// A receiver may pass a share on in this way. That tells the sender, and fails if the share has
     /// ended.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.serialise().map(|(bytes, _)| bytes)
+    }
+
+    /// Like [`Shared::to_bytes`], with the means to cancel that one copy if it is lost.
+    pub fn serialise(&self) -> Result<(Vec<u8>, SerialisedCopy)> {
         let copy = match self.message.holds.first() {
             None => NO_COPY,
             Some(share) if self.is_sender => {
@@ -85,7 +91,8 @@ impl Shared {
                 copy
             }
         };
-        Ok(self.message.to_bytes(copy))
+        let share = self.message.holds.first().copied();
+        Ok((self.message.to_bytes(copy), SerialisedCopy { share, copy }))
     }
 
     /// The length of what [`Shared::to_bytes`] gives. It makes no copy.

@@ -161,6 +161,15 @@ pub fn cancel(serial: u64) {
     TABLE.lock().change(serial, |share| share.lifetime.cancel(|_| true));
 }
 
+pub fn cancel_copy(serial: u64, copy: u64) {
+    TABLE.lock().change(serial, |share| share.lifetime.remove_copy(copy));
+    settle_later();
+}
+
+pub fn is_unopened(serial: u64, copy: u64) -> bool {
+    TABLE.lock().shares.get(&serial).is_some_and(|share| share.lifetime.has_copy(copy))
+}
+
 pub fn sender_is_done(serial: u64) {
     TABLE.lock().change(serial, |share| share.lifetime.sender_is_done());
     settle();

@@ -10,13 +10,14 @@ use crate::completion::Submission;
 use crate::ctx::{AsStream, Current, RelaxedCapture, Stream};
 use crate::driver;
 use crate::monitor::wait::{Deadline, Wait};
-use crate::{Events, IpcEvent, Notifier, PeerId, Result};
+use crate::{Events, IpcEvent, Milestone, Notifier, PeerId, Result};
 
 /// When a transfer starts, and who hears of its end.
 #[derive(Clone, Copy)]
 #[must_use]
 pub struct Post<'a> {
     stream: Option<Stream<'a>>,
+    milestones: &'a [Milestone],
     event: Option<&'a IpcEvent>,
     note: Option<(&'a Notifier, &'a [u8])>,
     tag: Option<u64>,
@@ -31,7 +32,19 @@ impl<'a> Post<'a> {
 
     /// Starts at once: the caller knows that the source is ready and the destination is free.
     pub const fn now() -> Self {
-        Self { stream: None, event: None, note: None, tag: None, check_within: None }
+        Self {
+            stream: None,
+            milestones: &[],
+            event: None,
+            note: None,
+            tag: None,
+            check_within: None,
+        }
+    }
+
+    /// Also waits for the work of these milestones, which may be of any streams and devices.
+    pub fn after_milestones(self, milestones: &'a [Milestone]) -> Self {
+        Self { milestones, ..self }
     }
 
     /// Also waits for the latest record of `event`, such as the exporter's producer.
@@ -90,6 +103,9 @@ impl<'a> Post<'a> {
         let _current = Current::new(own.context.raw)?;
         if let Some(leader) = self.stream {
             own.order(leader, stream)?;
+        }
+        for milestone in self.milestones {
+            driver::stream_wait(stream, milestone.event())?;
         }
         if let Some(event) = self.event {
             driver::stream_wait(stream, event.event()?.raw)?;
