@@ -1,90 +1,98 @@
-//! Tells the core of the graph capture that a thread is making when it drops an array. CUDA reveals
-//! a capture only to those who name its stream, so PyTorch and CuPy are asked for their current ones.
+//! What graph captures need: memory that outlasts the graph, and no drop that fails the capture.
+//!
+//! CUDA reveals a capture only to those who name its stream. This thread's captures are found through
+//! its current streams, and other threads' through the calls that begin them, in `_captures.py`.
 
-use std::ffi::{c_int, c_void};
-use std::sync::OnceLock;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use cuda_ipc_cache::{ExpectedCapture, keep_for_graph};
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::{ffi, intern};
 
 use crate::errors::Result;
-use crate::stream::{Handle, Stream};
-use crate::{args, gil_queue, start, wait};
+use crate::interpreter::ForeignCall;
+use crate::scripts::Script::Captures;
+use crate::stream::{DeviceStream, Handle, Stream};
+use crate::{args, current, start, wait};
 
-/// `aoti_torch_get_current_cuda_stream`, of PyTorch's stable C interface. It needs no GIL, which
-/// PyTorch gives up before it frees a tensor.
-type TorchStream = unsafe extern "C" fn(device: i32, stream: *mut *mut c_void) -> i32;
-
-/// Set once PyTorch has been imported; to `None` if it was built without CUDA.
-static TORCH_STREAM: OnceLock<Option<TorchStream>> = OnceLock::new();
-
-unsafe extern "C" {
-    safe fn PyGILState_Check() -> c_int;
-}
-
-fn imported<'py>(name: &Bound<'py, pyo3::types::PyString>) -> Option<Bound<'py, PyAny>> {
-    // SAFETY: the GIL is held. Both results are borrowed, and neither call raises.
-    unsafe {
-        let module = ffi::PyDict_GetItem(ffi::PyImport_GetModuleDict(), name.as_ptr());
-        Bound::from_borrowed_ptr_or_opt(name.py(), module)
-    }
-}
-
-/// Prepares for an array that may be dropped without the GIL.
+/// Comes before the program gets a pointer to memory whose drop will wait for all work. From then on,
+/// the core hears of each capture that PyTorch or CuPy begins.
 #[inline]
-pub fn find_torch(py: Python) {
-    if TORCH_STREAM.get().is_none() && imported(intern!(py, "torch._C")).is_some() {
-        // SAFETY: nothing is loaded, and the function has this signature in every release.
-        TORCH_STREAM.get_or_init(|| unsafe {
-            let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
-            let library = libc::dlopen(c"libtorch_cuda.so".as_ptr(), flags).as_mut()?;
-            let function = libc::dlsym(library, c"aoti_torch_get_current_cuda_stream".as_ptr());
-            std::mem::transmute::<*mut c_void, Option<TorchStream>>(function)
-        });
+pub fn watch(py: Python) -> PyResult<()> {
+    static TORCH: AtomicBool = AtomicBool::new(false);
+    static CUPY: AtomicBool = AtomicBool::new(false);
+    let start =
+        |name| Captures.call(py, name, (wrap_pyfunction!(begin_capture, py)?,))?.is_truthy();
+    if !TORCH.load(Relaxed) && current::imported(intern!(py, "torch.cuda.graphs")).is_some() {
+        current::find_torch();
+        TORCH.store(start("watch_torch")?, Relaxed);
     }
+    if !CUPY.load(Relaxed) && current::imported(intern!(py, "cupy.cuda.stream")).is_some() {
+        CUPY.store(start("watch_cupy")?, Relaxed);
+    }
+    Ok(())
 }
 
-/// Protects the capture on `stream`, if there is one. Only a stopped library fails, and it marks nothing.
-pub fn protect(stream: Handle, device: usize) {
-    _ = cuda_ipc_cache::protect_capture(&stream.stream(), device);
+/// Calls `begin`, which begins a capture on `stream`, and keeps drops from failing that capture.
+/// `lasts` says that the stream is never destroyed.
+#[pyfunction]
+fn begin_capture<'py>(
+    begin: &Bound<'py, PyAny>,
+    stream: usize,
+    device: usize,
+    lasts: bool,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (py, stream, _foreign) = (begin.py(), Handle::new(stream), ForeignCall::begin());
+    // A library that has stopped drops nothing, and is no reason for the program's capture to fail.
+    let expected = wait::without_gil(py, || ExpectedCapture::new(device));
+    let result = begin.call0()?;
+    _ = wait::without_gil(py, move || {
+        let _expected = expected?;
+        match lasts {
+            true => cuda_ipc_cache::protect_captures_on(stream.stream(), device),
+            false => cuda_ipc_cache::protect_capture(&stream.stream(), device),
+        }
+    });
+    Ok(result)
 }
 
-/// Protects the captures on this thread's current streams. Never waits for the GIL.
-pub fn protect_current(device: usize) {
+/// Has each graph that one of `streams` is capturing keep `memory`.
+#[inline]
+pub fn keep_for_graphs<T: Send + Sync + 'static>(
+    streams: &[DeviceStream],
+    memory: &Arc<T>,
+) -> Result<()> {
+    for DeviceStream { handle, device } in streams {
+        keep_for_graph(&handle.stream(), *device, memory)?;
+    }
+    Ok(())
+}
+
+/// Drops `memory` now, or else with the graphs that this thread is capturing on `devices` or on
+/// `promised`. It never waits for the GIL.
+#[inline]
+pub fn drop_after_graphs<T: Send + Sync + 'static>(
+    memory: T,
+    devices: impl IntoIterator<Item = usize>,
+    promised: Option<DeviceStream>,
+) {
     // A forked child must not call into CUDA.
     if !cuda_ipc_cache::is_initialized() {
         return;
     }
-    if PyGILState_Check() != 0 && Python::attach(has_cupy) {
-        gil_queue::run_in_destructor(move |py| protect_cupy(py, device));
+    let mut streams = current::Streams::from_iter(promised);
+    for device in devices {
+        streams.extend(current::side_streams_in_destructor(device));
     }
-    let mut raw = std::ptr::null_mut();
-    // SAFETY: it writes only `raw`.
-    if TORCH_STREAM.get().and_then(|it| *it).map(|ask| unsafe { ask(device as i32, &mut raw) })
-        == Some(0)
-    {
-        // PyTorch never destroys a stream.
-        _ = cuda_ipc_cache::protect_captures_on(Handle::new(raw as usize).stream(), device);
+    if !streams.is_empty() {
+        // A destructor has nobody to tell of an error.
+        _ = keep_for_graphs(&streams, &Arc::new(memory));
     }
-}
-
-fn has_cupy(py: Python) -> bool {
-    find_torch(py);
-    imported(intern!(py, "cupy.cuda.stream")).is_some()
-}
-
-fn protect_cupy(py: Python, device: usize) -> PyResult<()> {
-    let module = imported(intern!(py, "cupy.cuda.stream"));
-    // The module may be half imported.
-    let ask = module.and_then(|module| module.getattr(intern!(py, "get_current_stream")).ok());
-    let Some(ask) = ask else { return Ok(()) };
-    let stream = ask.call1((device,))?;
-    protect(Handle::new(stream.getattr(intern!(py, "ptr"))?.extract()?), device);
-    Ok(())
 }
 
 /// Keeps arrays that any thread drops from failing the graph capture that has begun on `stream`.
-/// A capture on the dropping thread's current PyTorch or CuPy stream needs no such call.
+/// A capture that PyTorch or CuPy has begun needs no such call.
 #[pyfunction]
 #[pyo3(signature = (stream, device=None))]
 pub fn protect_capture(

@@ -77,33 +77,40 @@ pub fn run_after<T>(py: Python, work: impl FnOnce() -> T) -> T {
 }
 
 /// Runs `work` now, on a thread that holds the GIL but cannot raise, and reports its error.
-pub fn run_in_destructor(work: impl FnOnce(Python) -> PyResult<()> + Send + 'static) {
-    Python::attach(|py| run_all(py, vec![Box::new(|py| report(py, work(py)))]));
+pub fn run_in_destructor<T>(work: impl FnOnce(Python) -> PyResult<T>) -> Option<T> {
+    Python::attach(|py| keeping_exception(py, || report(py, work(py))))
 }
 
 fn run_all(py: Python, jobs: Vec<Job>) {
+    keeping_exception(py, || jobs.into_iter().for_each(|job| job(py)));
+}
+
+/// A destructor may be running with an exception on its way up, which must outlast `work`.
+fn keeping_exception<T>(_py: Python, work: impl FnOnce() -> T) -> T {
     let _foreign = ForeignCall::begin();
     let [mut class, mut value, mut traceback] = [null_mut(); 3];
-    // A destructor may be running with an exception on its way up, which must outlast the jobs.
     #[allow(deprecated, reason = "their successors are not in the ABI of 3.11")]
     // SAFETY: the GIL is held, and what is fetched is put back once.
     unsafe {
         ffi::PyErr_Fetch(&mut class, &mut value, &mut traceback);
-        jobs.into_iter().for_each(|job| job(py));
+        let result = work();
         ffi::PyErr_Restore(class, value, traceback);
+        result
     }
 }
 
 /// For the outcome of a job, which has no caller to raise to.
-pub fn report<T>(py: Python, outcome: PyResult<T>) {
+pub fn report<T>(py: Python, outcome: PyResult<T>) -> Option<T> {
     match outcome {
+        Ok(value) => return Some(value),
         Err(error) if error.is_instance_of::<pyo3::exceptions::PyKeyboardInterrupt>(py) => {
             // SAFETY: no preconditions. The main thread raises it again at its next check.
             unsafe { ffi::PyErr_SetInterrupt() }
         }
         Err(error) if !interpreter::is_exiting() => error.write_unraisable(py, None),
-        _ => {}
+        Err(_) => {}
     }
+    None
 }
 
 /// Starts the daemon thread, once.

@@ -8,6 +8,7 @@ mod args;
 mod array;
 mod cache;
 mod captures;
+mod current;
 mod errors;
 mod events;
 mod gil_queue;
@@ -23,6 +24,7 @@ mod records;
 mod registration;
 mod scripts;
 mod share;
+mod side_work;
 mod signal_mask;
 mod signals;
 mod start;
@@ -52,7 +54,8 @@ mod _native {
         progress::Progress,
         registration::sleep::{refresh_all, resume_all, suspend_all},
         registration::{Registration, collect, key_for, register, revoke_all},
-        share::{Shared, cancel_unopened, reclaim, share},
+        share::{PickledCopy, Shared, cancel_unopened, reclaim, share},
+        side_work::SideWork,
         signals::{IpcEvent, Mailbox, Notifier},
         start::init,
         transfer::{LocalPages, Transfer},

@@ -11,22 +11,26 @@ use crate::interpreter::ForeignCall;
 #[derive(Clone, Copy)]
 pub enum Script {
     Callbacks,
+    Captures,
     Errors,
     Foreign,
     Nests,
     Records,
+    Storages,
 }
 
-static SCRIPTS: OnceLock<[Py<PyModule>; 5]> = OnceLock::new();
+static SCRIPTS: OnceLock<[Py<PyModule>; 7]> = OnceLock::new();
 
 pub fn import(py: Python) -> PyResult<()> {
     let import = |name| py.import(format!("cuda_ipc_cache.{name}")).map(Bound::unbind);
     let all = [
         import("_callbacks")?,
+        import("_captures")?,
         import("_errors")?,
         import("_foreign")?,
         import("_nests")?,
         import("_records")?,
+        import("_storages")?,
     ];
     let _ = SCRIPTS.set(all);
     Ok(())

@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString, PyType};
 use pyo3::{ffi, intern};
 
+use crate::current::{Streams, side_streams};
 use crate::errors::{Result, closed};
 use crate::interpreter::ForeignCall;
 use crate::scripts::Script::Records;
@@ -141,6 +142,11 @@ impl IpcEvent {
     pub fn event(&self) -> &cuda_ipc_cache::IpcEvent {
         self.0.as_ref().expect("only `drop` takes the event")
     }
+
+    /// The current side streams, unless a stream has been named.
+    fn unnamed_streams(&self, py: Python, named: Option<&Bound<PyAny>>) -> PyResult<Streams> {
+        named.map_or_else(|| side_streams(py, self.event().device()), |_| Ok(Streams::new()))
+    }
 }
 
 impl Drop for IpcEvent {
@@ -185,18 +191,23 @@ impl IpcEvent {
         Ok((this.get_type().getattr("from_bytes")?, (this.get().to_bytes(this.py()),)))
     }
 
-    /// Makes the event stand for the work now queued on `stream`.
+    /// Makes the event stand for the work now queued on `stream`: by default, on the legacy default
+    /// stream and the current ones.
     #[pyo3(signature = (stream=None))]
     fn record(&self, py: Python, stream: Option<&Bound<PyAny>>) -> Result<()> {
-        let stream = Stream::required(stream)?;
-        Ok(wait::without_gil(py, || self.event().record(&stream.stream()))?)
+        let last = Stream::required(stream)?;
+        for current in self.unnamed_streams(py, stream)? {
+            current.hold_back(py, last)?;
+        }
+        Ok(wait::without_gil(py, || self.event().record(&last.stream()))?)
     }
 
-    /// Makes work queued on `stream` from now on wait for the latest record.
+    /// Makes work queued on `stream` from now on wait for the latest record. The default is `record`'s.
     #[pyo3(signature = (stream=None))]
     fn hold_back(&self, py: Python, stream: Option<&Bound<PyAny>>) -> Result<()> {
-        let stream = Stream::required(stream)?;
-        Ok(wait::without_gil(py, || self.event().hold_back(&stream.stream()))?)
+        let (named, current) = (Stream::required(stream)?, self.unnamed_streams(py, stream)?);
+        let mut all = current.into_iter().map(|it| it.handle).chain([named]);
+        Ok(wait::without_gil(py, || all.try_for_each(|it| self.event().hold_back(&it.stream())))?)
     }
 
     /// Whether the work of the latest record is done.

@@ -42,8 +42,6 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub const LEGACY: Self = Self { handle: Some(Handle::LEGACY), _owner: None };
-
     /// For a stream that is used during this call only.
     pub fn handle_of(object: &Bound<PyAny>) -> Result<Option<Handle>> {
         let number: i64 = match object.is_exact_instance_of::<PyInt>() {
@@ -69,7 +67,7 @@ impl Stream {
     }
 }
 
-/// A stream, and the device that it belongs to if it is a default one.
+/// A stream, and its device.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DeviceStream {
     pub handle: Handle,
@@ -77,7 +75,7 @@ pub struct DeviceStream {
 }
 
 impl DeviceStream {
-    fn milestone(self) -> cuda_ipc_cache::Result<Milestone> {
+    pub fn milestone(self) -> cuda_ipc_cache::Result<Milestone> {
         Milestone::after(&self.handle.stream(), self.device)
     }
 

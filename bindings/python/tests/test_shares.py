@@ -1,7 +1,9 @@
 """Shares of arrays whose library we do not know, and what keeps a share alive."""
 
 import collections
+import copy
 import gc
+import io
 import os
 import pickle
 import signal
@@ -9,6 +11,7 @@ import threading
 import types
 import typing
 import weakref
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -232,3 +235,25 @@ def test_thread_with_no_context_maps_on_the_gpu_of_the_memory(peer):
     """
     with cic.SharedBuffer(8, device=1) as buffer:
         assert peer(code, key=buffer.key) == ([1, 1], 0)
+
+
+@pytest.mark.parametrize("dumps", [pickle.dumps, ForkingPickler.dumps])
+def test_pickle_that_fails_later_leaves_no_copy(dumps):
+    shared, before = cic.share(cic.SharedBuffer(8)), cic.stats().shares.unopened
+    sent = dumps(shared)
+    with pytest.raises(TypeError, match="lock"):
+        dumps([shared, threading.Lock()])
+    assert cic.stats().shares.unopened == before + 1
+    del shared
+    assert pickle.loads(sent).open().nbytes == 8
+
+
+def test_pickler_that_goes_with_another_error_keeps_its_copy():
+    def used_pickler():
+        (pickler := pickle.Pickler(file)).dump(cic.share(cic.SharedBuffer(8)))
+        return pickler
+
+    file = io.BytesIO()
+    with pytest.raises(TypeError):
+        int(used_pickler())
+    assert copy.copy(pickle.loads(file.getvalue())).open().nbytes == 8

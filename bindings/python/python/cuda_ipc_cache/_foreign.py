@@ -9,9 +9,9 @@ import re
 import sys
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
 
-from ._errors import BusyError, InvalidArgumentError
+from ._errors import InvalidArgumentError
 
 _DLPACK_VERSION = (1, 1)
 _DLPACK_DEVICES_WITH_STREAMS = (2, 13)  # CUDA and managed memory
@@ -73,21 +73,13 @@ def tensor_capsule(tensor: Any) -> tuple[object, str | None]:
     return torch.utils.dlpack.to_dlpack(tensor.detach()), None
 
 
-def refuse_resize(size: int) -> NoReturn:
-    """Stands in for `resize_` on a PyTorch storage that a share, registration or transfer keeps."""
-    raise BusyError(
-        f"resize_({size}) would free memory that a share, registration or transfer still uses; "
-        "first let the share end and reclaim(), revoke() the registration, or wait for the "
-        "transfer and close() it"
-    )
+def torch_has_started() -> bool:
+    # The module may be half imported.
+    return bool(getattr(sys.modules["torch.cuda"], "is_initialized", bool)())
 
 
 def torch_stream(device: int) -> int:
     return operator.index(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
-
-
-def cupy_stream(device: int) -> int:
-    return operator.index(importlib.import_module("cupy").cuda.get_current_stream(device).ptr)
 
 
 def cupy_array(producer: object) -> object:

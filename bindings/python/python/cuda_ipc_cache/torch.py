@@ -12,13 +12,16 @@ All the tensors of one message travel in one share. The receiver needs this pack
 import io
 import pickle
 from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 import torch
 import torch.multiprocessing  # Registers the reducers that `install` falls back on.
 
-from ._native import Shared, share
+from . import _channels
+from ._channels import Envelope, Pickled
+from ._native import PickledCopy, Shared, share
 
 __all__ = ["install"]
 
@@ -30,50 +33,91 @@ def install() -> None:
     dense CUDA tensors and parameters as shares. All else goes as before. It may be repeated."""
     ForkingPickler.__init__ = _init  # type: ignore[method-assign]
     ForkingPickler.dump = _dump  # type: ignore[method-assign]
+    ForkingPickler.dumps = classmethod(_dumps)  # type: ignore[method-assign, assignment]
+    _channels.install()
 
 
 class _Message:
     """Holds back what a pickler writes, since the share must come first and is known last."""
 
-    __slots__ = ("chunks", "file", "reducers", "tensors", "write")
+    __slots__ = ("chunks", "copies", "envelopes", "file", "reducers", "tensors", "write")
 
-    def __init__(self, file: Any) -> None:
-        self.file = file
+    def __init__(self, file: Any, reducers: dict[type, Callable[[Any], object]]) -> None:
+        self.file, self.reducers = file, reducers
         self.chunks: list[bytes] = []
         self.write = self.chunks.append
         self.tensors: list[torch.Tensor] = []
-        self.reducers: dict[type, Callable[[Any], object]] = {}
+        self.envelopes: list[Envelope] = []
+        self.copies: list[PickledCopy] = []
 
-    def reduce(self, tensor: torch.Tensor) -> object:
+    def add_tensor(self, tensor: torch.Tensor) -> object:
         if not tensor.is_cuda or tensor.is_nested or tensor.layout is not torch.strided:
             return self.reducers[type(tensor)](tensor)
         self.tensors.append(tensor)
         return _tensor, (len(self.tensors) - 1,)
 
+    def add_envelope(self, envelope: Envelope) -> object:
+        self.envelopes.append(envelope)
+        return envelope.__reduce__()
+
+    def add_copy(self, copy: PickledCopy) -> object:
+        self.copies.append(copy)
+        return copy.__reduce__()
+
+    def finish(self) -> None:
+        if self.tensors:
+            for envelope in self.envelopes:
+                if envelope.work is not None:
+                    envelope.work.wait()
+            _, (copy,) = share(self.tensors).__reduce__()
+            self.copies.append(copy)
+            pickle.dump(_Parts((copy.data, b"".join(self.chunks))), self.file)
+        else:
+            for chunk in self.chunks:
+                self.file.write(chunk)
+        if self.copies:
+            for envelope in self.envelopes:
+                if envelope.sent is not None:
+                    envelope.sent.add(self.copies)
+            if (child := get_spawning_popen()) is not None:
+                _channels.sent_to(child, ends_when_collected=True).add(self.copies)
+
 
 def _init(pickler: Any, file: Any, *args: Any, **options: Any) -> None:
-    message = pickler._message = _Message(file)
+    message = pickler._message = _Message(file, pickler._extra_reducers)
     _plain_init(pickler, message, *args, **options)
-    for tensor_class in (torch.Tensor, torch.nn.Parameter):
-        message.reducers[tensor_class] = pickler.dispatch_table[tensor_class]
-        pickler.dispatch_table[tensor_class] = message.reduce
+    reducers = pickler.dispatch_table
+    reducers[torch.Tensor] = reducers[torch.nn.Parameter] = message.add_tensor
+    reducers[Envelope], reducers[PickledCopy] = message.add_envelope, message.add_copy
 
 
 def _dump(pickler: Any, value: object) -> None:
     message = getattr(pickler, "_message", None)
     if message is None:  # It was made before `install`.
         return pickle.Pickler.dump(pickler, value)
+    message.copies = []
     try:
         pickle.Pickler.dump(pickler, value)
-        if message.tensors:
-            parts = _Parts((share(message.tensors).to_bytes(), b"".join(message.chunks)))
-            pickle.dump(parts, message.file)
-        else:
-            for chunk in message.chunks:
-                message.file.write(chunk)
+        message.finish()
+    except BaseException:
+        for copy in message.copies:
+            copy.cancel()
+        raise
     finally:
         message.tensors.clear()
+        message.envelopes.clear()
         message.chunks.clear()
+
+
+def _dumps(pickler_class: Any, obj: object, protocol: int | None = None) -> memoryview:
+    file = io.BytesIO()
+    pickler = pickler_class(file, protocol)
+    pickler.dump(obj)
+    if not pickler._message.copies:
+        return file.getbuffer()
+    pickled = Pickled(file.getbuffer())
+    pickled.copies = pickler._message.copies
+    return memoryview(pickled)
 
 
 class _Parts(tuple[bytes, bytes]):

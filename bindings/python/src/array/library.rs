@@ -5,6 +5,7 @@ use pyo3::types::{PyCapsule, PyDict};
 
 use super::dlpack::{self, View};
 use super::torch::Torch;
+use crate::current;
 use crate::interpreter::ForeignCall;
 use crate::scripts::Script::Foreign;
 use crate::stream::Handle;
@@ -33,8 +34,8 @@ impl Library {
     /// The stream on which the library now queues this thread's work for `device`.
     pub fn current_stream(self, py: Python, device: usize) -> PyResult<Handle> {
         match self {
-            Self::Torch => Torch::import(py)?.current_stream(py, device),
-            Self::Cupy => Foreign.call(py, "cupy_stream", (device,))?.extract().map(Handle::new),
+            Self::Torch => current::torch_stream(py, device),
+            Self::Cupy => current::cupy_stream(py, device),
         }
     }
 
@@ -51,7 +52,7 @@ impl Library {
             Self::Torch => Torch::import(py)?.wrap(py, view, keep),
             Self::Cupy => {
                 let capsule = dlpack::capsule(py, view, true, keep)?.unbind();
-                Foreign.call(py, "cupy_array", (Producer { capsule, device: view.device },))
+                Foreign.call(py, "cupy_array", (OneCapsule { capsule, device: view.device },))
             }
         }
     }
@@ -59,13 +60,13 @@ impl Library {
 
 /// Offers one capsule, since CuPy takes no bare ones.
 #[pyclass(frozen, module = "cuda_ipc_cache")]
-struct Producer {
+struct OneCapsule {
     capsule: Py<PyCapsule>,
     device: usize,
 }
 
 #[pymethods]
-impl Producer {
+impl OneCapsule {
     #[pyo3(signature = (**_options))]
     fn __dlpack__(&self, _options: Option<&Bound<PyDict>>) -> &Py<PyCapsule> {
         &self.capsule

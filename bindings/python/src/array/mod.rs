@@ -10,5 +10,5 @@ mod torch;
 
 pub use self::library::Library;
 pub use self::storages::Storages;
-pub use self::take::{Array, KeepAlive};
+pub use self::take::{Array, KeepAlive, Producer};
 pub use self::torch::Torch;

@@ -12,28 +12,41 @@ use pyo3::sync::PyOnceLock;
 use smallvec::SmallVec;
 
 use crate::gil_queue;
-use crate::scripts::Script::Foreign;
+use crate::scripts::Script::Storages as Script;
 
 /// References to `UntypedStorage` objects, which any thread may drop. A reference to a tensor would
 /// not do: `module.cpu()`, `tensor.data = ...` and `set_` give it another storage, and free this one.
 ///
-/// A storage's `resize_` would free the memory all the same, and FSDP and offloading code call it
-/// for that purpose. So while there is such a reference, an attribute that raises hides the method.
+/// A resize would free the memory all the same. So while there is such a reference, the storage is not
+/// resizable, and an attribute that raises `BusyError` hides its method `resize_`.
 #[derive(Default)]
 pub struct Storages(ManuallyDrop<SmallVec<[Py<PyAny>; 1]>>);
 
-/// How many of those references each storage object has. Locked only with the GIL held.
-static USERS: LazyLock<Mutex<HashMap<usize, usize>>> = LazyLock::new(Mutex::default);
+/// A storage that has such references.
+struct Kept {
+    references: usize,
+    /// The address of its flag `resizable_`, if we have cleared that.
+    cleared: Option<usize>,
+}
+
+/// By the address of each storage object. Locked only with the GIL held.
+static KEPT: LazyLock<Mutex<HashMap<usize, Kept>>> = LazyLock::new(Mutex::default);
 
 impl Storages {
     #[inline]
     pub fn keep(&mut self, storage: Bound<PyAny>) -> PyResult<()> {
-        static REFUSE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        static TOOLS: PyOnceLock<(Py<PyAny>, Option<usize>)> = PyOnceLock::new();
         let py = storage.py();
-        let refuse =
-            REFUSE.get_or_try_init(py, || Foreign.get(py, "refuse_resize").map(Bound::unbind));
-        storage.setattr(intern!(py, "resize_"), refuse?)?;
-        *USERS.lock().entry(storage.as_ptr() as usize).or_default() += 1;
+        let (refuse, offset) = TOOLS.get_or_try_init(py, || {
+            let offset = Script.call(py, "resizable_offset", ())?.extract()?;
+            PyResult::Ok((Script.get(py, "refuse_resize")?.unbind(), offset))
+        })?;
+        let address: usize = storage.getattr(intern!(py, "_cdata"))?.extract()?;
+        storage.setattr(intern!(py, "resize_"), refuse)?;
+        // SAFETY: the object keeps its `StorageImpl`, in which the flag is at that offset.
+        let clear = |flag: &usize| unsafe { (*flag as *mut bool).replace(false) };
+        let first = || Kept { references: 0, cleared: offset.map(|it| address + it).filter(clear) };
+        KEPT.lock().entry(storage.as_ptr() as usize).or_insert_with(first).references += 1;
         self.0.push(storage.unbind());
         Ok(())
     }
@@ -50,11 +63,14 @@ impl Drop for Storages {
 }
 
 fn release(storage: Bound<PyAny>) {
-    let is_last = match USERS.lock().entry(storage.as_ptr() as usize) {
-        Entry::Occupied(users) if *users.get() == 1 => users.remove() == 1,
-        users => *users.and_modify(|count| *count -= 1).or_default() == 0,
+    let Kept { cleared, .. } = match KEPT.lock().entry(storage.as_ptr() as usize) {
+        Entry::Occupied(kept) if kept.get().references == 1 => kept.remove(),
+        kept => {
+            kept.and_modify(|kept| kept.references -= 1);
+            return;
+        }
     };
-    if is_last {
-        gil_queue::report(storage.py(), storage.delattr(intern!(storage.py(), "resize_")));
-    }
+    // SAFETY: `storage` has kept the flag's `StorageImpl` since it was cleared.
+    cleared.inspect(|flag| unsafe { (*flag as *mut bool).write(true) });
+    gil_queue::report(storage.py(), storage.delattr(intern!(storage.py(), "resize_")));
 }

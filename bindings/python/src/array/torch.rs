@@ -10,7 +10,6 @@ use pyo3::types::PyType;
 use super::dlpack::{self, Description, ExchangeApi, View};
 use crate::errors::{Result, invalid};
 use crate::scripts::Script::Foreign;
-use crate::stream::Handle;
 
 /// What we use of the module `torch`.
 pub struct Torch {
@@ -86,14 +85,6 @@ impl Torch {
             return Err(invalid(reason).into());
         }
         Ok((description, storage))
-    }
-
-    /// The stream on which PyTorch now queues this thread's work for `device`.
-    pub fn current_stream(&self, py: Python, device: usize) -> PyResult<Handle> {
-        match self.exchange {
-            Some(exchange) => exchange.current_stream(py, device),
-            None => Foreign.call(py, "torch_stream", (device,))?.extract().map(Handle::new),
-        }
     }
 
     /// A tensor over `view`, which holds `keep`.

@@ -9,14 +9,13 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCapsule, PyDict, PyTuple};
 
 use super::hold::{Hold, Source};
+use super::read_only::is_read_only;
 use crate::args::{self, Size};
-use crate::array::dlpack::{self, View};
-use crate::array::{Array, Library, interface};
+use crate::array::{Array, Library, Producer, dlpack, interface};
 use crate::errors::{Result, closed};
 use crate::key::Key;
-use crate::scripts::Script::Foreign;
 use crate::stream::{Handle, Stream};
-use crate::wait;
+use crate::{captures, wait};
 
 /// An array in GPU memory, which PyTorch, CuPy and others wrap with no copy: the base of `Mapping`
 /// and `SharedBuffer`.
@@ -76,7 +75,7 @@ impl Memory {
             layout,
             device,
             keep: Some(Box::new(self.hold()?)),
-            pending: None,
+            producer: Producer::Unknown,
         })
     }
 
@@ -95,7 +94,12 @@ impl Memory {
 pub fn take_array(object: &Bound<PyAny>, stream: Option<Handle>) -> Result<Array> {
     match object.cast::<Memory>() {
         Ok(memory) => memory.get().as_array(),
-        Err(_) => Array::take(object, stream),
+        Err(_) => Array::take(object, stream).map(|mut array| {
+            if array.layout.span() > 0 && is_read_only(array.ptr) {
+                array.layout = array.layout.with_readonly(true);
+            }
+            array
+        }),
     }
 }
 
@@ -118,7 +122,8 @@ impl Drop for Memory {
 impl Memory {
     /// The device pointer to the start of the range.
     #[getter]
-    fn ptr(&self) -> Result<u64> {
+    fn ptr(&self, py: Python) -> Result<u64> {
+        captures::watch(py)?;
         self.with(|hold| hold.expose(None)).map(|()| self.start)
     }
 
@@ -152,24 +157,40 @@ impl Memory {
         self.state.lock().is_closed
     }
 
-    /// Copies bytes to the host: by default, all from `offset` on. It waits for no stream.
+    /// Copies bytes to the host: by default, all from `offset` on. It first waits for `stream`, by default
+    /// for the legacy default stream and the current ones.
     ///
     /// An array that is not contiguous is read whole, and gives its elements in C order.
-    #[pyo3(signature = (offset=Size(0), size=None), text_signature = "($self, offset=0, size=None)")]
+    #[pyo3(
+        signature = (offset=Size(0), size=None, *, stream=None),
+        text_signature = "($self, offset=0, size=None, *, stream=None)"
+    )]
     fn read<'py>(
         &self,
         py: Python<'py>,
         offset: Size,
         size: Option<Size>,
+        stream: Option<&Bound<PyAny>>,
     ) -> Result<Bound<'py, PyBytes>> {
+        self.wait_for_work(py, stream)?;
         self.copy_to_host(py, offset.0, size.map(|size| size.0))
     }
 
-    /// Copies a bytes-like object from the host to `offset`. It waits for no stream.
+    /// Copies a bytes-like object from the host to `offset`. It first waits as `read` does.
     ///
     /// An array that is not contiguous is written whole, from its elements in C order.
-    #[pyo3(signature = (data, offset=Size(0)), text_signature = "($self, data, offset=0)")]
-    fn write(&self, py: Python, data: &Bound<PyAny>, offset: Size) -> Result<()> {
+    #[pyo3(
+        signature = (data, offset=Size(0), *, stream=None),
+        text_signature = "($self, data, offset=0, *, stream=None)"
+    )]
+    fn write(
+        &self,
+        py: Python,
+        data: &Bound<PyAny>,
+        offset: Size,
+        stream: Option<&Bound<PyAny>>,
+    ) -> Result<()> {
+        self.wait_for_work(py, stream)?;
         self.copy_from_host(py, &args::bytes(data)?, offset.0)
     }
 
@@ -185,13 +206,7 @@ impl Memory {
 
     /// What `cupy.asarray` tries when there is no `__cuda_array_interface__`.
     fn __cupy_get_ndarray__<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
-        match args::device(None)? {
-            current if current == self.device => self.to_cupy(py),
-            current => Err(PyBufferError::new_err(format!(
-                "the memory is for GPU {}, so CuPy would copy it to the current GPU, {current}; use \
-                 cupy.from_dlpack", self.device
-            )).into()),
-        }
+        self.wrap_on_current_device(py)
     }
 
     /// The library has no work of its own on the memory, so `stream` has nothing to wait for.
@@ -209,18 +224,7 @@ impl Memory {
             return Err(PyBufferError::new_err(reason).into());
         }
         let stream = stream.map_or(Ok(Some(Handle::LEGACY)), Stream::handle_of)?;
-        let hold = self.hold()?;
-        hold.expose(stream);
-        let versioned = max_version.is_some_and(|(major, _)| major >= 1);
-        // JAX asks for the form that has no read-only flag, but its arrays are immutable.
-        if !versioned
-            && self.layout().is_readonly()
-            && Foreign.call(py, "jax_is_calling", ())?.extract()?
-        {
-            let layout = self.layout().clone().with_readonly(false);
-            return Ok(dlpack::capsule(py, View { layout: &layout, ..self.view() }, false, hold)?);
-        }
-        Ok(dlpack::capsule(py, self.view(), versioned, hold)?)
+        self.capsule(py, stream, max_version.is_some_and(|(major, _)| major >= 1))
     }
 
     fn __dlpack_device__(&self) -> (i32, usize) {
@@ -232,7 +236,7 @@ impl Memory {
         self.with(|_| ())?;
         let interface = interface::describe(py, self.view())?;
         // Again, since another thread may have closed it meanwhile.
-        self.with(|hold| hold.expose(None))?;
+        self.hold_for_array(py, None)?;
         self.state.lock().has_interface_consumer = true;
         Ok(interface)
     }
@@ -241,22 +245,5 @@ impl Memory {
         let (name, memory) = (this.get_type().name()?, this.get());
         let closed = if memory.closed() { ", closed" } else { "" };
         Ok(format!("<{name} {} on device {}{closed}>", memory.layout(), memory.device))
-    }
-}
-
-impl Memory {
-    fn view(&self) -> View<'_> {
-        View {
-            first: self.start + self.layout().offset(),
-            layout: self.layout(),
-            device: self.device,
-        }
-    }
-
-    fn wrap<'py>(&self, py: Python<'py>, library: Library) -> Result<Bound<'py, PyAny>> {
-        let hold = self.hold()?;
-        let stream = hold.has_promise().then(|| library.current_stream(py, self.device));
-        hold.expose(stream.transpose()?);
-        Ok(library.wrap(py, self.view(), hold)?)
     }
 }

@@ -9,12 +9,35 @@ use pyo3::types::PyBytes;
 use super::base::Memory;
 use super::hold::Source;
 use crate::errors::{Failure, Result, invalid};
-use crate::wait;
+use crate::stream::{DeviceStream, Handle, Stream};
+use crate::{current, wait};
 
 /// An offset and a length.
 type Part = (usize, usize);
 
 impl Memory {
+    /// Waits for the work that a copy to or from the host must follow.
+    pub(super) fn wait_for_work(&self, py: Python, named: Option<&Bound<PyAny>>) -> Result<()> {
+        let (promised, device) = (self.with(|hold| hold.promise())?, self.device);
+        if self.layout().span() == 0 {
+            return Ok(());
+        }
+        let on_device = |handle| DeviceStream { handle, device };
+        let streams = match named.map(Stream::handle_of).transpose()?.or(promised) {
+            Some(only) => only.map(on_device).into_iter().collect(),
+            None => {
+                let mut streams = current::side_streams(py, device)?;
+                streams.push(on_device(Handle::LEGACY));
+                streams
+            }
+        };
+        streams.into_iter().try_for_each(|stream| match stream.wait(py) {
+            // Captured work does not run until the graph is launched.
+            Err(Failure::Core(error)) if matches!(*error, Error::Capturing) => Ok(()),
+            outcome => outcome,
+        })
+    }
+
     pub(super) fn copy_to_host<'py>(
         &self,
         py: Python<'py>,

@@ -2,9 +2,11 @@
 
 mod base;
 mod buffer;
+mod export;
 mod hold;
 mod host_copy;
 mod mapping;
+mod read_only;
 mod revoke;
 
 pub use self::base::{Memory, take_array};

@@ -11,7 +11,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use crate::args::Size;
-use crate::array::{Array, Library};
+use crate::array::{Array, Producer};
 use crate::errors::Result;
 use crate::gil_queue::Owner;
 use crate::key::Key;
@@ -58,16 +58,17 @@ fn take_ready(
         Some(size) => Array::at(source.extract()?, size)?,
         None => take_array(source, stream)?,
     };
-    if let Some(stream) = stream.filter(|_| array.layout.span() > 0) {
-        if size.is_some() {
-            array.device = wait::without_gil(source.py(), || cuda_ipc_cache::device_of(array.ptr))?;
-        }
-        // For memory that is on no device, the core gives the error.
-        array
-            .device
-            .map_or(Ok(()), |device| DeviceStream { handle: stream, device }.wait(source.py()))?;
+    let (py, Some(handle)) = (source.py(), stream.filter(|_| array.layout.span() > 0)) else {
+        return Ok(array);
+    };
+    let others = array.streams(py)?;
+    if size.is_some() {
+        array.device = wait::without_gil(py, || cuda_ipc_cache::device_of(array.ptr))?;
     }
-    array.pending.map_or(Ok(()), |producer| producer.wait(source.py()))?;
+    // For memory that is on no device, the core gives the error.
+    let named = array.device.map(|device| DeviceStream { handle, device });
+    let others = others.into_iter().filter(|it| Some(*it) != named);
+    others.chain(named).try_for_each(|stream| stream.wait(py))?;
     Ok(array)
 }
 
@@ -94,9 +95,9 @@ pub fn register(
     checked: bool,
     elastic: bool,
 ) -> Result<Registration> {
-    let Array { ptr, layout, keep, .. } = take_ready(source, size, stream)?;
+    let Array { ptr, layout, keep, producer, .. } = take_ready(source, size, stream)?;
     let keeps_memory = keep.is_some() || owner.is_some();
-    let allocator_caches = size.is_none() && Library::of(source)?.is_some();
+    let allocator_caches = matches!(producer, Producer::Known(_));
     let keep = (keep, owner.map(Owner::new));
     let inner = wait::without_gil(py, || -> cuda_ipc_cache::Result<_> {
         let keep = keep;
@@ -220,7 +221,7 @@ impl Drop for Registration {
         let must_wait = !self.keeps_memory && !*self.was_revoked.get_mut();
         let is_running = !interpreter::is_exiting() && cuda_ipc_cache::is_initialized();
         if let Some(inner) = self.inner.get_mut().clone().filter(|_| must_wait && is_running) {
-            gil_queue::run_in_destructor(move |py| {
+            gil_queue::run_in_destructor(|py| {
                 let timeout = start::peer_timeout(py, None)?;
                 Ok(wait::revocation(py, || Revocation::start_drop(&inner, timeout))?)
             });

@@ -8,12 +8,12 @@ use smallvec::SmallVec;
 
 use super::note::{self, Entry, NO_RANGE, check_limit};
 use super::token::Form;
-use crate::array::{KeepAlive, Library, Storages, Torch};
+use crate::array::{KeepAlive, Library, Producer, Storages, Torch};
 use crate::errors::{Result, invalid};
 use crate::memory::take_array;
 use crate::scripts::Script::Nests;
 use crate::stream::{DeviceStream, Handle};
-use crate::wait;
+use crate::{current, wait};
 
 /// The part of one storage that the nest's arrays use.
 struct Range {
@@ -95,7 +95,9 @@ impl<'py> Arrays<'py> {
             let library = (form == Form::Cupy).then_some(Library::Cupy);
             let it = take_array(array, self.stream.filter(|_| library.is_none()))?;
             self.others.extend(it.keep);
-            it.pending.into_iter().for_each(|stream| self.wait_for(stream));
+            if let Producer::Other(Some(stream)) = it.producer {
+                self.wait_for(stream);
+            }
             let storage = library.map(|_| array.getattr("data")?.getattr("mem")).transpose()?;
             (library, storage, it.ptr, it.layout, it.device)
         };
@@ -148,10 +150,14 @@ impl<'py> Arrays<'py> {
         }
         self.producers.push((library, device));
         if let Some(named) = self.stream {
-            let current = library.map(|library| library.current_stream(py, device)).transpose()?;
-            for handle in current.into_iter().chain([named]) {
-                self.wait_for(DeviceStream { handle, device });
+            match library.map(|library| library.current_stream(py, device)).transpose()? {
+                Some(handle) => self.wait_for(DeviceStream { handle, device }),
+                // Either library may have wrapped it.
+                None => {
+                    current::side_streams(py, device)?.into_iter().for_each(|it| self.wait_for(it))
+                }
             }
+            self.wait_for(DeviceStream { handle: named, device });
         }
         Ok(())
     }

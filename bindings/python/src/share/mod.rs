@@ -3,6 +3,7 @@
 //! [`pack`] and [`gather`] reduce a nest to ranges and a [`note`], which the core carries. [`wrap`]
 //! and [`unpack`] make the nest again.
 
+mod copy;
 mod gather;
 mod note;
 mod pack;
@@ -13,11 +14,12 @@ mod wrap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use cuda_ipc_cache::{ArrayKey, Error};
+use cuda_ipc_cache::{ArrayKey, Error, SerialisedCopy};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyType};
 
+pub use self::copy::PickledCopy;
 use self::gather::Arrays;
 use self::note::{Entry, Note};
 use self::pack::Packer;
@@ -90,6 +92,17 @@ impl Shared {
         Self { core: Arc::new(core), is_sender, note: OnceLock::new() }
     }
 
+    fn serialise<'py>(&self, py: Python<'py>) -> Result<(Bound<'py, PyBytes>, SerialisedCopy)> {
+        start::ready(py)?;
+        let core = self.core.clone();
+        let (bytes, copy) = match self.is_sender {
+            true => wait::without_gil(py, || core.serialise())?,
+            // It may have to wait for the sender.
+            false => wait::on_helper_thread(py, move || core.serialise())?,
+        };
+        Ok((PyBytes::new(py, &bytes), copy))
+    }
+
     fn note(&self) -> Result<&Note> {
         if let Some(note) = self.note.get() {
             return Ok(note);
@@ -103,6 +116,9 @@ impl Shared {
 impl Shared {
     #[new]
     fn new(data: &Bound<PyAny>) -> Result<Self> {
+        // `copy.copy` passes on what `__reduce__` gave.
+        let copied = data.cast_exact::<PickledCopy>().ok();
+        let data = copied.map_or(data, |it| it.get().data.bind(data.py()).as_any());
         let shared = Self::of(cuda_ipc_cache::Shared::from_bytes(&args::bytes(data)?)?, false);
         shared.note()?;
         Ok(shared)
@@ -117,24 +133,16 @@ impl Shared {
 
     /// A new serialised copy. It keeps the memory alive until it is opened, dropped or cancelled.
     fn to_bytes<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyBytes>> {
-        start::ready(py)?;
-        let core = self.core.clone();
-        let bytes = match self.is_sender {
-            true => wait::without_gil(py, || core.to_bytes())?,
-            // It may have to wait for the sender.
-            false => wait::on_helper_thread(py, move || core.to_bytes())?,
-        };
-        Ok(PyBytes::new(py, &bytes))
+        self.serialise(py).map(|(bytes, _)| bytes)
     }
 
     fn __bytes__<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyBytes>> {
         self.to_bytes(py)
     }
 
-    fn __reduce__<'py>(
-        this: &Bound<'py, Self>,
-    ) -> Result<(Bound<'py, PyType>, (Bound<'py, PyBytes>,))> {
-        Ok((this.get_type(), (this.get().to_bytes(this.py())?,)))
+    fn __reduce__<'py>(this: &Bound<'py, Self>) -> Result<(Bound<'py, PyType>, (PickledCopy,))> {
+        let (bytes, copy) = this.get().serialise(this.py())?;
+        Ok((this.get_type(), (PickledCopy::new(bytes, copy)?,)))
     }
 
     /// The sender's nest, with arrays of the same libraries over the same memory.
@@ -155,7 +163,11 @@ impl Shared {
         let opened = wait::in_slices(py, timeout, |slice| opening.lock().wait(slice))?;
         let opened = opened.ok_or_else(|| opening.into_inner().timed_out(timeout))?;
         let _foreign = ForeignCall::begin();
-        unpack(py, &mut note.nest(), &Wrapper::wrap_all(py, opened, device, &note.arrays)?)
+        unpack(
+            py,
+            &mut note.nest(),
+            &Wrapper::wrap_all(py, (opened, self.core.sender()), device, &note.arrays)?,
+        )
     }
 
     /// The same nest with a `RemoteKey` for each array, to copy from or to. It waits like `open`.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cuda_ipc_cache::{ArrayKey, DType, Layout, Opened, OpenedRange};
+use cuda_ipc_cache::{ArrayKey, DType, Layout, Opened, OpenedRange, PeerId};
 use hashbrown::HashMap;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -33,7 +33,7 @@ pub struct Wrapper<'py> {
 impl<'py> Wrapper<'py> {
     pub fn wrap_all(
         py: Python<'py>,
-        opened: Opened,
+        (opened, sender): (Opened, Option<PeerId>),
         device: Option<usize>,
         entries: &[Entry],
     ) -> Result<Vec<Bound<'py, PyAny>>> {
@@ -41,7 +41,7 @@ impl<'py> Wrapper<'py> {
         for entry in entries.iter().filter(|entry| entry.layout.span() > 0) {
             users[entry.range as usize] = users[entry.range as usize].saturating_add(1);
         }
-        let share = Arc::new(OpenShare::new(opened));
+        let share = OpenShare::new(py, opened, sender)?;
         let mut wrapper = Self { py, share, device, users, wholes: HashMap::new() };
         let mut arrays = Vec::with_capacity(entries.len());
         for entry in entries {

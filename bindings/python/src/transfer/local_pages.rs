@@ -6,12 +6,11 @@ use cuda_ipc_cache::PageAxes;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
-use super::locals::{Locals, Producers};
-use super::pairs::{dict, is_range, items};
-use crate::array::{Array, KeepAlive, Library};
+use super::locals::Locals;
+use super::pairs::{dict, items};
+use super::producers::Producers;
+use crate::array::KeepAlive;
 use crate::errors::Result;
-use crate::memory::Memory;
-use crate::stream::{DeviceStream, Handle};
 use crate::{start, wait};
 
 /// The layers of a paged cache, checked once for any number of calls of `Transfer.pages`.
@@ -28,11 +27,7 @@ pub struct LocalPages {
     /// The ordinal of the GPU that does the copying.
     #[pyo3(get)]
     pub(super) device: usize,
-    producers: Producers,
-    /// The libraries that can be asked for their current stream, with each device of their arrays.
-    libraries: Vec<(Library, usize)>,
-    /// The arrays of other libraries, which tell of their streams only when they are taken.
-    others: Vec<Py<PyAny>>,
+    pub(super) producers: Arc<Producers>,
 }
 
 pub struct Checked {
@@ -57,16 +52,8 @@ impl LocalPages {
             Some(named) => named.values().iter().collect(),
             None => items(layers).unwrap_or_else(|| vec![layers.clone()]),
         };
-        let (mut all, mut libraries, mut others) = (Locals::default(), Vec::new(), Vec::new());
-        for object in &objects {
-            let device = all.add(object, None)?;
-            match Library::of(object)? {
-                Some(library) => libraries
-                    .extend(device.map(|it| (library, it)).filter(|it| !libraries.contains(it))),
-                None if is_range(object) || object.is_instance_of::<Memory>() => {}
-                None => others.push(object.clone().unbind()),
-            }
-        }
+        let mut all = Locals::default();
+        objects.iter().try_for_each(|object| all.add(object, None))?;
         let Locals { arrays, keep, producers } = all;
         let device = producers.copying_device(device)?;
         let axes = PageAxes { pages: axis, tokens: token_axis };
@@ -84,7 +71,7 @@ impl LocalPages {
             None => PyList::new(py, objects)?.into_any().unbind(),
         };
         let checked = Some(Arc::new(Checked { pages, _keep: keep }));
-        Ok(Self { checked, layers, device, producers, libraries, others })
+        Ok(Self { checked, layers, device, producers: Arc::new(producers) })
     }
 }
 
@@ -92,24 +79,10 @@ impl LocalPages {
     pub(super) fn checked(&self) -> &Arc<Checked> {
         self.checked.as_ref().expect("only `drop` takes it")
     }
-
-    /// The streams that now have the layers' work, for a transfer that follows `stream`.
-    pub(super) fn producers(&self, py: Python, stream: Option<Handle>) -> Result<Producers> {
-        let mut producers = self.producers.clone();
-        let Some(own) = stream else { return Ok(producers) };
-        for &(library, device) in &self.libraries {
-            let handle = library.current_stream(py, device)?;
-            producers.add(None, (handle != own).then_some(DeviceStream { handle, device }));
-        }
-        for other in &self.others {
-            producers.add(None, Array::take(other.bind(py), stream)?.pending);
-        }
-        Ok(producers)
-    }
 }
 
 impl Drop for LocalPages {
     fn drop(&mut self) {
-        wait::drop_without_gil(self.checked.take());
+        wait::drop_without_gil((self.checked.take(), std::mem::take(&mut self.producers)));
     }
 }

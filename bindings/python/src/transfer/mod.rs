@@ -6,10 +6,12 @@ mod blocks;
 mod column;
 mod local_pages;
 mod locals;
+mod order;
 mod page_size;
 mod pairs;
 mod prepare;
 mod prepared;
+mod producers;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -32,7 +34,7 @@ use crate::errors::{Result, closed, invalid};
 use crate::gil_queue::Owner;
 use crate::scripts::Script::Callbacks;
 use crate::signals::{IpcEvent, Notifier};
-use crate::stream::{DeviceStream, Handle, Stream};
+use crate::stream::{DeviceStream, Handle};
 use crate::wait;
 
 type Arg<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
@@ -61,6 +63,8 @@ struct Extras<'a> {
     after: Option<&'a IpcEvent>,
     notify: Option<(&'a Notifier, &'a [u8])>,
     tag: Option<u64>,
+    /// The transfer has been made by this same call.
+    is_new: bool,
 }
 
 /// Prepares a transfer of whole arrays, posts it and waits for it.
@@ -75,14 +79,14 @@ pub fn copy(
     let mut request = Request::new(py, options)?;
     request.timeout = timeout;
     let transfer = Transfer::of(request.arrays(keys, local)?);
-    transfer.submit(py, None, Extras::default(), left())?;
+    transfer.submit(py, None, Extras { is_new: true, ..Extras::default() }, left())?;
     let prepared = transfer.posted()?;
     wait::until_done(py, left(), |slice| prepared.transfer.wait(slice))
 }
 
 impl Transfer {
     fn of(prepared: Prepared) -> Self {
-        let (device, method) = (prepared.device, prepared.transfer.method());
+        let (device, method) = (prepared.order.device, prepared.transfer.method());
         Self {
             prepared: Mutex::new(Some(Arc::new(prepared))),
             device,
@@ -98,16 +102,11 @@ impl Transfer {
     /// `timeout` is for mapping keys again, and for checking their pages.
     fn submit(&self, py: Python, stream: Arg, extras: Extras, timeout: Duration) -> Result<()> {
         let prepared = self.prepared()?;
-        let handle = stream.map_or(Ok(prepared.stream.handle), Stream::handle_of)?;
-        // Each device has its own default stream, and a post can follow only one.
-        if let Some(default @ (Handle::LEGACY | Handle::PER_THREAD)) = handle {
-            prepared.other_devices.iter().try_for_each(|device| {
-                DeviceStream { handle: default, device: *device }.wait(py)
-            })?;
-        }
+        let start = prepared.order.start(py, stream, extras.is_new)?;
         let post = |slice| {
-            let stream = handle.map(Handle::stream);
+            let stream = start.stream.map(Handle::stream);
             let mut post = stream.as_ref().map_or(Post::now(), Post::after).check_within(slice);
+            post = post.after_milestones(&start.milestones);
             post = extras.after.map_or(post, |event| post.after_event(event.event()));
             post = extras.notify.map_or(post, |(to, bytes)| post.notify(&to.0, bytes));
             prepared.transfer.post(extras.tag.map_or(post, |tag| post.event(tag)))
@@ -130,6 +129,9 @@ impl Transfer {
                 .inspect_err(|_| self.is_posted.store(false, Relaxed))?;
             wait::checking(py, timeout.saturating_sub(start.elapsed()), post, check)
         });
+        if posted.is_err() {
+            prepared.order.failed(start);
+        }
         // A wait must not take the timeout of a check for its own.
         if posted.is_err() && prepared.transfer.poll().is_err_and(|it| it.kind() == Timeout) {
             self.is_posted.store(false, Relaxed);
@@ -280,8 +282,9 @@ impl Transfer {
         METHODS.iter().find(|(_, method)| *method == self.method).map_or("auto", |(name, _)| name)
     }
 
-    /// Queues the copies after the work now on `stream`, by default the transfer's own, and after
-    /// the latest record of the event `after`. Returns the transfer.
+    /// Queues the copies after the work now on `stream`, and after the latest record of the event
+    /// `after`. Returns the transfer. The default stream is the one that the transfer was made with, or
+    /// else the legacy default stream and the current ones.
     ///
     /// On success, `notify=(notifier, data)` sends the data. With a `tag`, the end is also reported
     /// as the event `TransferDone`.
@@ -298,8 +301,12 @@ impl Transfer {
         if tag.is_some() {
             cuda_ipc_cache::Events::global()?;
         }
-        let extras =
-            Extras { after: after.map(Bound::get), notify, tag: tag.map(|it| it.0 as u64) };
+        let extras = Extras {
+            after: after.map(Bound::get),
+            notify,
+            tag: tag.map(|it| it.0 as u64),
+            is_new: false,
+        };
         this.get().submit(this.py(), stream, extras, Duration::MAX)?;
         Ok(this)
     }
@@ -317,15 +324,14 @@ impl Transfer {
         wait::until_done(py, args::timeout(timeout)?, |slice| prepared.transfer.wait(slice))
     }
 
-    /// Makes work queued on `stream` from now on wait for the last post. The host does not wait.
+    /// Makes work queued on `stream` from now on wait for the last post. The default is as for
+    /// `post`. The host does not wait.
     #[pyo3(signature = (stream=None))]
     fn hold_back(&self, py: Python, stream: Arg) -> Result<()> {
         let prepared = self.posted()?;
-        let stream = match prepared.stream.handle.filter(|_| stream.is_none()) {
-            Some(own) => own,
-            None => Stream::required(stream)?,
-        };
-        Ok(wait::without_gil(py, move || prepared.transfer.hold_back(&stream.stream()))?)
+        let streams = prepared.order.followers(py, stream)?;
+        let hold_back = move |it: DeviceStream| prepared.transfer.hold_back(&it.handle.stream());
+        Ok(wait::without_gil(py, move || streams.into_iter().try_for_each(hold_back))?)
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {

@@ -1,5 +1,6 @@
 //! From a constructor's arguments to a prepared transfer.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use cuda_ipc_cache::{
@@ -10,14 +11,16 @@ use pyo3::prelude::*;
 use super::blocks::{Blocks, Ends};
 use super::column::Column;
 use super::local_pages::LocalPages;
-use super::locals::{Locals, Producers};
+use super::locals::Locals;
+use super::order::Order;
 use super::page_size;
 use super::pairs::Pairs;
 use super::prepared::Prepared;
+use super::producers::Producers;
 use crate::cache::{GLOBAL, RegionCache};
 use crate::errors::{Failure, Result, invalid};
 use crate::key::{Key, keys_of, origins_of};
-use crate::stream::Stream;
+use crate::stream::{Handle, Stream};
 use crate::{args, wait};
 
 pub const METHODS: [(&str, CopyMethod); 3] =
@@ -38,7 +41,7 @@ pub struct Request<'a, 'py> {
     op: Op,
     method: CopyMethod,
     cache: &'a cuda_ipc_cache::RegionCache,
-    stream: Stream,
+    stream: Option<Stream>,
     device: Option<&'a Bound<'py, PyAny>>,
     /// For mapping the keys.
     pub timeout: Duration,
@@ -54,7 +57,7 @@ impl<'a, 'py> Request<'a, 'py> {
             op: choose("op", options.op, &[("read", Op::Read), ("write", Op::Write)])?,
             method: choose("method", options.method, &METHODS)?,
             cache: options.cache.unwrap_or(&GLOBAL).get(py)?,
-            stream: options.stream.map_or(Ok(Stream::LEGACY), Stream::keep)?,
+            stream: options.stream.map(Stream::keep).transpose()?,
             device: options.device,
             timeout: Duration::MAX,
         })
@@ -64,7 +67,7 @@ impl<'a, 'py> Request<'a, 'py> {
     pub fn arrays(self, keys: &Bound<'py, PyAny>, local: &Bound<'py, PyAny>) -> Result<Prepared> {
         let (pairs, Locals { arrays, keep, producers }) = self.pair_up(keys, local)?;
         let (cache, op, device) = (self.cache, self.op, producers.copying_device(self.device)?);
-        self.finish(&pairs, producers, device, keep, |keys| {
+        self.finish(&pairs, (Arc::new(producers), false), device, keep, |keys| {
             // SAFETY: the transfer keeps the arrays. For bare pointers, the caller has promised.
             unsafe {
                 Transfer::prepare_arrays(cache, op, device, keys.iter().copied().zip(&arrays))
@@ -95,7 +98,7 @@ impl<'a, 'py> Request<'a, 'py> {
             return Err(invalid(format!("the LocalPages are for device {}", local.device)).into());
         }
         let pairs = Pairs::of(keys, local.layers.bind(self.py), false)?;
-        let producers = local.producers(self.py, self.stream.handle)?;
+        let producers = (local.producers.clone(), true);
         let (cache, op, checked) = (self.cache, self.op, local.checked());
         // SAFETY: `checked` has kept the arrays, and the transfer keeps it.
         self.finish(&pairs, producers, local.device, checked.clone(), |keys| unsafe {
@@ -139,7 +142,7 @@ impl<'a, 'py> Request<'a, 'py> {
             true => (keys_of(keys)?, None),
             false => {
                 let pairs = Pairs::of(keys, local, true)?;
-                let locals = Locals::of(&pairs, self.stream.handle)?;
+                let locals = Locals::of(&pairs, self.handle())?;
                 (pairs.keys, Some(locals))
             }
         };
@@ -148,6 +151,10 @@ impl<'a, 'py> Request<'a, 'py> {
             return Err(invalid(reason + ", with key_indices= or, in strided, key_index=").into());
         }
         self.blocks_of(&keys, locals, blocks)
+    }
+
+    fn handle(&self) -> Option<Handle> {
+        self.stream.as_ref().map_or(Some(Handle::LEGACY), |named| named.handle)
     }
 
     fn pair_up(
@@ -160,7 +167,7 @@ impl<'a, 'py> Request<'a, 'py> {
         }
         // Reads of several keys into one array would overwrite each other.
         let pairs = Pairs::of(keys, local, self.op == Op::Write)?;
-        let locals = Locals::of(&pairs, self.stream.handle)?;
+        let locals = Locals::of(&pairs, self.handle())?;
         Ok((pairs, locals))
     }
 
@@ -172,7 +179,7 @@ impl<'a, 'py> Request<'a, 'py> {
         [local_pages, remote_pages]: PageLists,
     ) -> Result<Prepared> {
         let (cache, op, device) = (self.cache, self.op, producers.copying_device(self.device)?);
-        self.finish(pairs, producers, device, keep, |keys| {
+        self.finish(pairs, (Arc::new(producers), false), device, keep, |keys| {
             let local = cuda_ipc_cache::LocalPages::new(device, arrays, axes)?;
             // SAFETY: the transfer keeps the arrays. For bare pointers, the caller has promised.
             unsafe { Transfer::prepare_pages(cache, op, keys, &local, local_pages, remote_pages) }
@@ -213,7 +220,7 @@ impl<'a, 'py> Request<'a, 'py> {
             // SAFETY: the transfer keeps the arrays. For bare pointers, the caller has promised.
             complete(unsafe { ends.prepare(&blocks) }?, method, keep)
         })?;
-        self.wrap(transfer, producers, device)
+        self.wrap(transfer, (Arc::new(producers), false), device)
     }
 
     /// Maps the keys that are not cached, with their round trips overlapped.
@@ -233,7 +240,7 @@ impl<'a, 'py> Request<'a, 'py> {
     fn finish(
         self,
         pairs: &Pairs,
-        producers: Producers,
+        producers: (Arc<Producers>, bool),
         device: usize,
         keep: impl Send + Sync + 'static,
         prepare: impl FnOnce(&[&ArrayKey]) -> cuda_ipc_cache::Result<Transfer> + Send,
@@ -245,12 +252,14 @@ impl<'a, 'py> Request<'a, 'py> {
         self.wrap(transfer.map_err(|error| pairs.name_in(error))?, producers, device)
     }
 
-    fn wrap(self, transfer: Transfer, producers: Producers, device: usize) -> Result<Prepared> {
-        let Self { py, cache, stream, .. } = self;
-        stream.handle.map_or(Ok(()), |follower| producers.precede(py, follower))?;
-        let other_devices = producers.devices.into_iter().filter(|it| *it != device).collect();
-        let (cache, waiters) = (cache.clone(), Default::default());
-        Ok(Prepared { transfer, cache, device, stream, other_devices, waiters })
+    fn wrap(
+        self,
+        transfer: Transfer,
+        producers: (Arc<Producers>, bool),
+        device: usize,
+    ) -> Result<Prepared> {
+        let order = Order::new(self.py, producers, device, self.stream)?;
+        Ok(Prepared { transfer, cache: self.cache.clone(), order, waiters: Default::default() })
     }
 }
 

@@ -8,18 +8,14 @@ use std::task::{Context, Poll, Wake, Waker};
 use cuda_ipc_cache::{RegionCache, Result, Transfer};
 use parking_lot::Mutex;
 
+use super::order::Order;
 use crate::gil_queue::{self, Owner};
 use crate::scripts::Script::Callbacks;
-use crate::stream::Stream;
 
 pub struct Prepared {
     pub transfer: Transfer,
     pub cache: RegionCache,
-    pub device: usize,
-    /// The stream that its posts follow by default.
-    pub stream: Stream,
-    /// The devices of local arrays, but for the one that copies.
-    pub other_devices: Vec<usize>,
+    pub order: Order,
     pub waiters: Arc<Waiters>,
 }
 

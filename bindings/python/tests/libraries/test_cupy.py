@@ -57,6 +57,18 @@ def test_write_follows_the_current_stream(cupy, importer):
     assert importer("tensor.tolist()") == [9] * 4
 
 
+def test_array_may_hold_its_own_registration(cupy):
+    code = """
+        class Array(cp.ndarray): pass
+        used = cp.get_default_memory_pool().used_bytes
+        before, own = used(), Array(8)
+        own.registration = cic.register(own)
+        del own
+        used() - before
+    """
+    assert cupy(code) == 0
+
+
 def test_memory_of_the_default_pool_is_refused_with_a_cure(cupy):
     code = """
         with cp.cuda.using_allocator(cp.cuda.malloc_async):

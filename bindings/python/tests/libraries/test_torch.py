@@ -104,6 +104,61 @@ def test_storage_cannot_be_resized_until_its_last_user_ends(exporter, importer):
     importer(code, key=share(exporter, "full(1)"))
 
 
+@pytest.mark.parametrize("keep", ["cic.register(tensor)", "cic.share(tensor)"])
+@pytest.mark.parametrize(
+    "resize",
+    [
+        "tensor[:].resize_(1 << 12)",
+        "torch.zeros(1 << 12, out=tensor[:0])",
+        "torch.UntypedStorage.resize_(tensor.untyped_storage(), 0)",
+        "torch.ops.inductor.resize_storage_bytes_(tensor, 0)",
+    ],
+)
+def test_pytorch_itself_cannot_resize_a_storage_in_use(exporter, importer, keep, resize):
+    code = f"tensor = full(1); kept = {keep}; kept.key if hasattr(kept, 'key') else kept.keys"
+    key, before = exporter(code), exporter("tensor.data_ptr()")
+    with pytest.raises(RuntimeError, match="not resizable"):
+        exporter(f"{resize}; None")
+    exporter(REUSE)
+    assert values(importer, key) == [1] * 8
+    exporter("del kept; driver.eventually(tensor.untyped_storage().resizable)")
+    assert exporter(f"{resize}; tensor.untyped_storage().data_ptr()") != before
+
+
+def test_storage_that_was_not_resizable_stays_so(exporter):
+    code = """
+        tensor = cic.SharedBuffer(8).to_torch()
+        cic.register(tensor).revoke()
+        tensor.untyped_storage().resizable()
+    """
+    assert exporter(code) is False
+
+
+@pytest.mark.parametrize("wrap", [*WRAPS[:2], "cic.Shared(data).open()"])
+def test_no_call_writes_to_a_tensor_of_a_read_only_key(exporter, importer, wrap):
+    code = """
+        tensor = full(1)
+        kept = cic.register(tensor, readonly=True), cic.register(full(2, 4))
+        *[it.key for it in kept], bytes(cic.share(tensor, readonly=True))
+    """
+    frozen, source, data = exporter(code)
+    importer(f"it = cic.map(key); view = {wrap}[4:]; del it", key=frozen, source=source, data=data)
+    pages = "local_pages=[0], remote_pages=[0]"
+    for call in (
+        "cic.read(source, view)",
+        "cic.Transfer('read', source, view, lengths=4)",
+        f"cic.Transfer.pages('read', source, cic.LocalPages(view, axis=0), {pages})",
+        "cic.write((kept := cic.register(view)).key, full(3, 4))",
+        "cic.write((kept := cic.share(view)).keys, full(3, 4))",
+    ):
+        with pytest.raises(cic.InvalidArgumentError, match="read-only"):
+            importer(call)
+    importer("view = kept = None; cic.reclaim()")
+    assert exporter("cic.cancel_unopened(); del kept; tensor.tolist()") == [1] * 8
+    writable = share(exporter, "tensor")
+    importer("cic.read(key, cic.map(key).to_torch())", key=writable)
+
+
 def test_tensor_may_hold_its_own_registration(exporter):
     code = """
         tensor = full(1)

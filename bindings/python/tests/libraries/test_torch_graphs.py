@@ -1,6 +1,4 @@
-"""CUDA graphs, whose capture nothing that the library or a peer does may fail."""
-
-import textwrap
+"""CUDA graphs: what they keep alive, and that neither the library nor a peer fails a capture."""
 
 import pytest
 
@@ -18,8 +16,11 @@ BEGIN = """
 END = """
     capture.__exit__(None, None, None)
     graph.replay()
-    target.tolist()
+    seen = target.tolist()
+    del graph, capture
+    seen
 """
+DROP_ON_A_THREAD = "(thread := threading.Thread(target=tensors.clear)).start(); thread.join()"
 REGIONS = "cic.stats().total.regions"
 
 
@@ -41,35 +42,122 @@ def test_end_of_a_dropped_tensor_leaves_a_capture_alone(client, importer, event,
     assert importer(END) == [7] * 8
 
 
-@pytest.mark.parametrize("wrap", ["cic.map(key).to_torch()", "torch.from_dlpack(cic.map(key))"])
-def test_tensor_dropped_in_a_run_of_captures_comes_back_after_them(client, importer, wrap):
-    importer(f"tensor = {wrap}", key=client.share(b"dropped"))
-    importer(BEGIN, mode="global")
-    importer("del tensor")
-    importer("capture.__exit__(None, None, None)" + textwrap.dedent(BEGIN), mode="relaxed")
+@pytest.mark.parametrize(
+    "take",
+    [
+        "cic.map(key).to_torch()",
+        "torch.from_dlpack(cic.map(key))",
+        "torch.as_tensor(cic.map(key), device='cuda')",
+        "cic.map(key, stream=torch.cuda.current_stream()).to_torch()",
+    ],
+)
+@pytest.mark.parametrize("in_capture", ["made", "dropped", "both"])
+def test_graph_keeps_a_tensor_that_its_capture_made_or_dropped(client, importer, take, in_capture):
+    code = f"""
+        target, graph = torch.zeros(2, dtype=torch.uint8).cuda(), torch.cuda.CUDAGraph()
+        tensors = [{take}] if in_capture == "dropped" else []
+        with torch.cuda.graph(graph):
+            target.copy_((tensors := tensors or [{take}])[0])
+            if in_capture != "made":
+                del tensors
+        tensors = None
+    """
+    importer(code, key=client.share(b"\1\2"), in_capture=in_capture)
     with pytest.raises(cic.TimeoutError):
-        client("buffers[0].revoke(0.4)")
-    assert importer(END) == [7] * 8
+        client("buffers[0].revoke(0.4 if slow else 0.05)", slow=in_capture == "both")
+    assert importer("graph.replay(); target.tolist()") == [1, 2]
+    importer("del graph")
     client("buffers[0].revoke(driver.PATIENCE)")
 
 
-def test_share_dropped_in_a_capture_comes_back_after_it(client, importer):
-    shared = client("cic.share(cic.SharedBuffer(8)).to_bytes()")
-    importer("tensor = cic.Shared.from_bytes(shared).open().to_torch()", shared=shared)
-    importer(BEGIN, mode="global")
-    importer("del tensor")
-    assert client("cic.stats().shares.live") == 1
-    assert importer(END) == [7] * 8
-    driver.eventually(lambda: client("cic.stats().shares.live") == 0)
-
-
-def test_array_dropped_in_a_cupy_capture_comes_back_after_it(client, cupy):
+@pytest.mark.parametrize("in_capture", ["made", "dropped"])
+def test_graph_keeps_a_share_and_its_launch_outlasts_it(torch_peers, importer, in_capture):
+    sender, live = torch_peers["default"], "cic.stats().shares.live"
     code = """
-        array, target = cic.map(key).to_cupy(), cp.zeros(4, "uint8")
+        target, graph = full(0), torch.cuda.CUDAGraph()
+        tensors = [cic.Shared(data).open()] if in_capture == "dropped" else []
+        with torch.cuda.graph(graph):
+            target.copy_((tensors := tensors or [cic.Shared(data).open()])[0])
+            if in_capture == "dropped":
+                del tensors
+        tensors = None
+    """
+    data = sender("kept = key = None; bytes(cic.share(tensor := full(3)))")
+    importer(code, data=data, in_capture=in_capture)
+    importer("cic.SharedBuffer(8).to_torch(); None")  # A drop, which makes any mark that is due.
+    assert sender(f"cic.reclaim(); {live}") == 1
+    importer("with slow_side_stream(): graph.replay()\ndel graph")
+    sender(f"driver.eventually(lambda: {live} == 0); fill(tensor, 0).tolist()")
+    assert importer("torch.cuda.synchronize(); target.tolist()") == [3] * 8
+
+
+def test_graph_keeps_no_tensor_from_outside_its_capture(client, importer):
+    code = """
+        tensor, graph = cic.map(key).to_torch(), torch.cuda.CUDAGraph()
+        target = torch.empty_like(tensor)
+        with torch.cuda.graph(graph):
+            target.copy_(tensor)
+        del tensor
+    """
+    importer(code, key=client.share(b"\1\2"))
+    client("buffers[0].revoke(driver.PATIENCE)")
+
+
+def test_cupys_graph_keeps_a_temporary_array(client, cupy):
+    code = """
+        target = cp.zeros(2, "uint8")
         cp.cuda.Device().synchronize()
         with cp.cuda.Stream(non_blocking=True) as stream:
             stream.begin_capture()
-            del array
+            target.data.copy_from_device_async(cic.map(key).to_cupy().data, 2, stream)
+            graph = stream.end_capture()
+        del stream
+    """
+    cupy(code, key=client.share(b"\1\2"))
+    with pytest.raises(cic.TimeoutError):
+        client("buffers[0].revoke(0.4)")
+    assert cupy("graph.launch(); target.get().tolist()") == [1, 2]
+    cupy("del graph")
+    client("buffers[0].revoke(driver.PATIENCE)")
+
+
+@pytest.mark.parametrize("stream", ["None", "torch.cuda.Stream()"])
+def test_drop_on_another_thread_leaves_a_capture_alone(client, importer, stream):
+    importer("tensors = [cic.map(key).to_torch()]", key=client.share(b"dropped"))
+    importer(BEGIN.replace("(graph,", f"(graph, stream={stream},"), mode="thread_local")
+    importer(DROP_ON_A_THREAD)
+    with pytest.raises(cic.TimeoutError):
+        client("buffers[0].revoke(0.05)")
+    importer("kept = graph")
+    assert importer(END) == [7] * 8
+    client("buffers[0].revoke(driver.PATIENCE)")
+    importer("del kept")
+
+
+def test_first_tensor_of_a_process_leaves_a_running_capture_alone(client, start_torch):
+    importer = start_torch()
+    importer(BEGIN, mode="global")
+    importer("thread = threading.Thread(target=lambda: cic.map(key, 0).to_torch())")
+    importer("thread.start(); thread.join()", key=client.share(b"dropped"))
+    assert importer(END) == [7] * 8
+    client("buffers[0].revoke(driver.PATIENCE)")
+    importer.kill()
+
+
+@pytest.mark.parametrize(
+    "begin",
+    [
+        "stream.begin_capture()",
+        "cp.cuda.runtime.streamBeginCapture(stream.ptr); cic.protect_capture(stream)",
+    ],
+)
+def test_drop_on_another_thread_leaves_cupys_capture_alone(client, cupy, begin):
+    code = f"""
+        tensors, target = [cic.map(key).to_cupy()], cp.zeros(4, "uint8")
+        cp.cuda.Device().synchronize()
+        with cp.cuda.Stream(non_blocking=True) as stream:
+            {begin}
+            {DROP_ON_A_THREAD}
             target.data.memset_async(9, 4, stream)
             stream.end_capture().launch()
             stream.synchronize()
@@ -80,16 +168,7 @@ def test_array_dropped_in_a_cupy_capture_comes_back_after_it(client, cupy):
     client("buffers[0].revoke(driver.PATIENCE)")
 
 
-def test_protected_capture_survives_a_drop_on_another_thread(client, importer):
-    importer("tensors = [cic.map(key).to_torch()]", key=client.share(b"dropped"))
-    importer(BEGIN, mode="thread_local")
-    importer("cic.protect_capture(torch.cuda.current_stream())")
-    importer("(thread := threading.Thread(target=tensors.clear)).start(); thread.join()")
-    assert importer(END) == [7] * 8
-    client("buffers[0].revoke(driver.PATIENCE)")
-
-
-@pytest.mark.skipif(not driver.IS_REAL, reason="the simulator launches no graph")
+@pytest.mark.skipif(not driver.IS_REAL, reason="the simulator runs no kernel of PyTorch's")
 def test_hit_and_release_leave_a_graph_capture_alone(exporter, importer):
     code = """
         kept, graph = cic.map(key).to_torch(), torch.cuda.CUDAGraph()

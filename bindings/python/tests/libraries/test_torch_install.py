@@ -1,5 +1,6 @@
 """`torch.multiprocessing` once `cuda_ipc_cache.torch.install()` has been called."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +10,12 @@ import pytest
 import cuda_ipc_cache as cic
 from driver import PATIENCE
 
+TESTS = str(Path(__file__).parents[1])
 PRELUDE = """
-import pickle, cuda_ipc_cache.torch
+import multiprocessing, pickle, cuda_ipc_cache.torch
 from multiprocessing.reduction import ForkingPickler
 from tensors import *
+spawn = multiprocessing.get_context("spawn")
 dumps = lambda value: bytes(ForkingPickler.dumps(value))
 plain = dumps(big := [bytearray(1 << 17), "text"])
 cuda_ipc_cache.torch.install()
@@ -72,25 +75,47 @@ def test_received_tensor_is_forwarded(installed, importer):
     importer("driver.eventually(lambda: cic.stats().shares.live == 0)")
 
 
-@pytest.mark.parametrize(
-    ("bad", "error"),
-    [
-        ("noise(2, dtype=torch.complex64).conj()", cic.InvalidArgumentError),
-        ("threading.Lock()", TypeError),
-    ],
-)
-def test_message_that_fails_holds_nothing(installed, bad, error):
-    with pytest.raises(error):
-        installed(f"dumps([full(1), {bad}])")
+def test_message_with_a_tensor_that_cannot_be_shared_holds_nothing(installed):
+    with pytest.raises(cic.InvalidArgumentError):
+        installed("dumps([full(1), noise(2, dtype=torch.complex64).conj()])")
     assert installed("cic.stats().shares.live") == 0
 
 
-def test_queues_pipes_and_process_arguments(environment, need):
+@pytest.mark.parametrize("queue", ["Queue", "JoinableQueue"])
+def test_queue_follows_the_side_stream_of_the_thread_that_puts(installed, queue):
+    code = f"""
+        queue, tensor = spawn.{queue}(), full(0)
+        with slow_side_stream():
+            queue.put([fill(tensor, 5)])
+        queue.get()[0].tolist()
+    """
+    assert installed(code) == [5] * 8
+
+
+@pytest.mark.parametrize("sent", ["full(1)", "cic.share(full(1))"])
+@pytest.mark.parametrize(
+    ("send", "error"),
+    [
+        ("ours, _ = spawn.Pipe(); _.close(); ours.send({})", BrokenPipeError),
+        ("ours = spawn.SimpleQueue(); ours.close(); ours.put({})", OSError),
+        ("dumps([{}, threading.Lock()])", TypeError),
+    ],
+)
+def test_message_that_is_not_sent_holds_nothing(installed, sent, send, error):
+    with pytest.raises(error):
+        installed(send.format(sent))
+    installed("driver.eventually(lambda: cic.stats().shares.live == 0)")
+
+
+@pytest.mark.parametrize("program", ["torch_channels.py", "torch_pools.py"])
+def test_program(environment, need, program):
     need("torch")
     done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("torch_channels.py")],
-        env=environment,
+        [sys.executable, Path(__file__).with_name(program)],
+        env=environment
+        | {"PYTHONPATH": os.pathsep.join([environment.get("PYTHONPATH", ""), TESTS])},
         capture_output=True,
+        text=True,
         timeout=4 * PATIENCE,
     )
-    assert (done.returncode, done.stderr, done.stdout) == (0, b"", b"done\n")
+    assert (done.returncode, done.stderr, done.stdout) == (0, "", "done\n")

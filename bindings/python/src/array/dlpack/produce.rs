@@ -36,7 +36,6 @@ pub fn capsule<'py, K: Send + 'static>(
     versioned: bool,
     keep: K,
 ) -> PyResult<Bound<'py, PyCapsule>> {
-    crate::captures::find_torch(py);
     let size = layout.dtype().size() as i64;
     if layout.strides().iter().any(|stride| stride % size != 0) {
         let reason = "DLPack cannot express strides that are not whole elements";
