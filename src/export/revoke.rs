@@ -155,7 +155,7 @@ impl<'a> Revocation<'a> {
             Asked {
                 client: client.clone(),
                 packets: health.packets,
-                leases_reported: health.leases_reported,
+                leases_reported: health.leases_reported_before,
             }
         });
         let (asked, registrations) = (asked.collect(), SmallVec::new());

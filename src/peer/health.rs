@@ -12,6 +12,8 @@ pub struct Health {
     pub packets: u64,
     /// How often it has said that a lease holds up a revocation.
     pub leases_reported: u64,
+    /// That count when it was last asked. Its answer can come before the asker begins to wait.
+    pub leases_reported_before: u64,
     /// How long revocations have waited for it since its last packet.
     pub silent_for: Duration,
     /// Whether it has been sent a revocation since its last packet.
@@ -29,6 +31,7 @@ impl Health {
     }
 
     pub(super) fn asked(&mut self) {
+        self.leases_reported_before = self.leases_reported;
         // One that has answered all that it was asked has only been holding a lease.
         if !std::mem::replace(&mut self.owes_answer, true) {
             self.silent_for = Duration::ZERO;

@@ -145,12 +145,12 @@ fn a_timeout_covers_the_drivers_part_of_a_map() {
     importer.read(&shared);
 }
 
-/// One wait for each would outlast the test's patience.
+/// A wait for even one drop in twenty would outlast the test's patience.
 fn drops_in_a_row_share_one_wait() {
     let world = World::new();
     let exporter = world.process("exporter").set("PEER_TIMEOUT", "400ms").spawn();
     let importer = world.spawn("importer");
-    let (keys, registrations) = exporter.register_many(Kind::Legacy, 200);
+    let (keys, registrations) = exporter.register_many(Kind::Legacy, 3000);
     let idle = exporter.share(Kind::Legacy, LEN);
     importer.read(&idle);
     let leases = importer.run(keys, |keys| {
