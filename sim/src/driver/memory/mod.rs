@@ -6,7 +6,6 @@ mod import;
 pub mod legacy;
 pub mod pointer;
 pub mod pool;
-mod pool_attributes;
 mod space;
 pub mod table;
 pub mod vmm;
