@@ -1,7 +1,6 @@
 //! Shares a cudarc slice with a second process, which copies out of it and into it with cudarc.
 //!
-//! `cargo run --example cudarc` needs a `libcuda.so.1`: the driver's, or the simulator's on
-//! `LD_LIBRARY_PATH`.
+//! `cargo run --example cudarc` uses GPU 0. With no GPU, put `cuda-ipc-cache simulate --` before it.
 
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};

@@ -11,6 +11,10 @@ use crate::child::panic_message;
 
 /// The hang guard: no wait of a test lasts longer.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+/// A timeout that is meant to pass.
+pub const BRIEFLY: Duration = Duration::from_millis(20);
+/// A timeout that is not meant to pass. It ends before the hang guard, so its error is seen.
+pub const PATIENTLY: Duration = Duration::from_secs(PATIENCE.as_secs() / 2);
 
 /// A named test. [`tests!`](crate::tests) makes them.
 pub struct Test {

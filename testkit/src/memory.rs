@@ -8,6 +8,9 @@ use cuda_ipc_cache::{AsStream, Kind, Stream};
 use crate::cuda::{Access, ChunkProperties, PoolProperties, handle_type};
 use crate::{InContext, MIB, cu, pattern};
 
+/// The kinds that are made of chunks.
+pub const VMM: [Kind; 2] = [Kind::VmmFd, Kind::VmmFabric];
+
 /// An allocation. It is plain data, and stays until [`Memory::free`].
 #[derive(Clone, Copy, Debug, BorshSerialize, BorshDeserialize)]
 pub struct Memory {
@@ -37,6 +40,11 @@ impl Memory {
             }
         }
         Self { ptr, len, kind, device }
+    }
+
+    /// For reading and writing memory of any kind that something else owns, such as a mapping.
+    pub fn at(ptr: u64, len: usize, device: usize) -> Self {
+        Self { ptr, len, kind: Kind::Legacy, device }
     }
 
     /// The `CUmemoryPool` that [`Memory::new`] uses.

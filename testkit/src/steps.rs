@@ -3,7 +3,7 @@
 use borsh::{BorshDeserialize, BorshSerialize};
 use cuda_ipc_cache::{Kind, Mapping, RegionCache, Registration};
 
-use crate::{Held, Key, Memory, PATIENCE, Process, eventually, hold};
+use crate::{Held, Key, Memory, PATIENTLY, Process, eventually, hold};
 
 /// The global cache, inside a process.
 pub fn cache() -> &'static RegionCache {
@@ -120,7 +120,7 @@ impl Process {
     #[track_caller]
     pub fn revoke_and_free(&self, shared: &Shared) {
         self.run(shared.clone(), |shared| {
-            shared.registration.take().revoke(PATIENCE / 2).unwrap();
+            shared.registration.take().revoke(PATIENTLY).unwrap();
             shared.memory.free();
         });
     }

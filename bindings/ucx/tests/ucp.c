@@ -4,8 +4,8 @@
 
 static ucp_context_h context;
 ucp_worker_h worker;
-// What the endpoints' error handler was last told, and how many times.
-int peer_status, peer_failures;
+// How often the endpoints' error handler has been called.
+int peer_failures;
 
 int start(const void **address, size_t *len) {
   ucp_params_t parameters = {.field_mask = UCP_PARAM_FIELD_FEATURES,
@@ -21,7 +21,7 @@ void finish(void) {
 }
 
 static void note_failure(void *data, ucp_ep_h endpoint, ucs_status_t status) {
-  peer_status = status, peer_failures++;
+  peer_failures++;
 }
 
 int connect_to(const void *address, int handles_errors, ucp_ep_h *out) {

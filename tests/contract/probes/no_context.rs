@@ -133,7 +133,7 @@ fn streams(own: bool) -> Answer {
     step!(try_bare, cuEventQuery(event));
     step!(try_bare, cuEventDestroy_v2(event));
     // With these bytes zero, no wait below can last.
-    Memory { ptr, len: LEN, kind: Kind::Legacy, device: 0 }.write(0, &[0; 8]);
+    Memory::at(ptr, LEN, 0).write(0, &[0; 8]);
     step!(try_bare, cuStreamWriteValue32_v2(stream, ptr, 0, 0));
     step!(try_bare, cuStreamWriteValue64_v2(stream, ptr, 0, 0));
     step!(try_bare, cuStreamWaitValue32_v2(stream, ptr, 0, 0));

@@ -26,7 +26,7 @@ pub struct Cast {
 pub struct Actor {
     pub plan: Plan,
     pub board: &'static Board,
-    pub dice: Rng,
+    pub rng: Rng,
     /// Among all the threads of all processes.
     pub number: usize,
     pub life: u64,
@@ -52,25 +52,25 @@ pub fn start((plan, board, seat, seed): (Plan, String, usize, u64)) -> Held<Cast
     // The simulator's fork handler then runs first, so a killed parent's child cannot be seen to
     // hold the GPU after it has closed the sockets.
     testkit::symbol("cuInit");
-    let (board, mut dice) = (Board::open(board.as_ref()), Rng::with_seed(seed));
+    let (board, mut rng) = (Board::open(board.as_ref()), Rng::with_seed(seed));
     let limits = Limits {
-        max_regions: dice.usize(..4),
-        max_bytes: dice.choice([0, 4 << 20, u64::MAX]).unwrap(),
+        max_regions: rng.usize(..4),
+        max_bytes: rng.choice([0, 4 << 20, u64::MAX]).unwrap(),
         ..Limits::default()
     };
     let tight = RegionCache::with_limits(limits).unwrap();
     Events::global().unwrap();
     cache().map(SharedBuffer::new(0, 1).unwrap().key(), 0).map(drop).unwrap();
-    allocator::start(&mut dice);
+    allocator::start(&mut rng);
     let (fds_at_start, life) = (open_fds(), board.lives[seat].load(SeqCst));
     let spawn = |thread| {
         let (number, device) = (seat * THREADS + thread, thread % DEVICES);
-        let (dice, tight, copies) = (dice.fork(), tight.clone(), Copies::new(device));
+        let (rng, tight, copies) = (rng.fork(), tight.clone(), Copies::new(device));
         let (leases, offers, shares, pages, forked) = Default::default();
         let actor = Actor {
             plan,
             board,
-            dice,
+            rng,
             number,
             life,
             device,
@@ -96,7 +96,7 @@ pub fn join(cast: Held<Cast>) -> usize {
 
 /// Reads as a kernel of the host's would, past the library.
 pub fn bytes_at(ptr: u64, len: usize, device: usize) -> Vec<u8> {
-    Memory { ptr, len, kind: Kind::Legacy, device }.read(0, len)
+    Memory::at(ptr, len, device).read(0, len)
 }
 
 impl Actor {
@@ -117,7 +117,7 @@ impl Actor {
 
     /// `None` if there was no key to work on.
     fn step(&mut self) -> Option<()> {
-        match self.dice.u32(..10_000) {
+        match self.rng.u32(..10_000) {
             0..2 => self.fork(),
             2..4 => _ = self.cache().trim().unwrap(),
             4..10 => {
@@ -126,7 +126,7 @@ impl Actor {
             }
             10..30 => self.look_around(),
             30..130 => {
-                let slot = self.dice.usize(..OFFERS);
+                let slot = self.rng.usize(..OFFERS);
                 self.renew(slot);
             }
             130..180 => self.prefetch(),
@@ -143,7 +143,7 @@ impl Actor {
                 let offer = self.pick()?;
                 if let Some(mapping) = self.map(&offer) {
                     self.check(&offer, &mapping);
-                    if self.leases.len() < 3 && self.dice.u8(..8) == 0 {
+                    if self.leases.len() < 3 && self.rng.u8(..8) == 0 {
                         self.leases.push((offer, mapping));
                     }
                 }
@@ -153,19 +153,19 @@ impl Actor {
     }
 
     pub fn cache(&mut self) -> RegionCache {
-        if self.dice.u8(..32) == 0 { self.tight.clone() } else { cache().clone() }
+        if self.rng.u8(..32) == 0 { self.tight.clone() } else { cache().clone() }
     }
 
     /// Anyone's offer, this process's own and withdrawn ones included.
     pub fn pick(&mut self) -> Option<Offer> {
-        let thread = self.dice.usize(..self.plan.processes * THREADS);
-        let slot = thread * SLOTS_PER_THREAD + self.dice.usize(..OFFERS);
+        let thread = self.rng.usize(..self.plan.processes * THREADS);
+        let slot = thread * SLOTS_PER_THREAD + self.rng.usize(..OFFERS);
         // Nothing keeps a host from freeing its own memory under its own threads.
         self.board.read(slot).filter(|it| !it.automatic || it.seat() != self.number / THREADS)
     }
 
     pub fn map(&mut self, offer: &Offer) -> Option<Mapping> {
-        let mapped = self.cache().map(&offer.keys[self.dice.usize(..2)], self.device);
+        let mapped = self.cache().map(&offer.keys[self.rng.usize(..2)], self.device);
         self.excuse(mapped, std::slice::from_ref(offer))
     }
 
@@ -245,7 +245,7 @@ impl Actor {
     fn fork(&mut self) {
         self.reap();
         let (offer, cache) = (self.pick(), self.cache());
-        let lingers = Duration::from_millis(self.dice.u64(..20));
+        let lifetime = Duration::from_millis(self.rng.u64(..20));
         // SAFETY: the child takes no lock but the allocator's, which `fork` hands over.
         let pid = unsafe { libc::fork() };
         if pid == 0 {
@@ -254,7 +254,7 @@ impl Actor {
             drop((std::mem::take(&mut self.leases), std::mem::take(&mut self.offers)));
             drop((std::mem::take(&mut self.shares), std::mem::take(&mut self.pages)));
             self.copies.abandon();
-            std::thread::sleep(lingers);
+            std::thread::sleep(lifetime);
             std::process::exit(0);
         }
         assert!(pid > 0, "fork failed");

@@ -22,10 +22,10 @@ pub struct Block {
     segment: Option<usize>,
 }
 
-pub fn start(dice: &mut Rng) {
-    let kinds = [Kind::Legacy, Kind::VmmFd, Kind::PoolFd, dice.choice(Kind::ALL).unwrap()];
+pub fn start(rng: &mut Rng) {
+    let kinds = [Kind::Legacy, Kind::VmmFd, Kind::PoolFd, rng.choice(Kind::ALL).unwrap()];
     let segment = |kind| {
-        let segment = Memory::new(kind, dice.usize(..DEVICES), 2 * MIB);
+        let segment = Memory::new(kind, rng.usize(..DEVICES), 2 * MIB);
         let block = |at| Memory { ptr: segment.ptr + (at * LEN) as u64, len: LEN, ..segment };
         (segment, (0..BLOCKS).map(block).collect())
     };
@@ -41,12 +41,12 @@ pub fn empty_cache() {
 }
 
 impl Block {
-    pub fn new(dice: &mut Rng) -> Self {
-        if dice.u8(..16) == 0 {
-            let (kind, device) = (dice.choice(Kind::ALL).unwrap(), dice.usize(..DEVICES));
+    pub fn new(rng: &mut Rng) -> Self {
+        if rng.u8(..16) == 0 {
+            let (kind, device) = (rng.choice(Kind::ALL).unwrap(), rng.usize(..DEVICES));
             return Self { memory: Memory::new(kind, device, LEN), segment: None };
         }
-        let (segment, mut memory) = (dice.usize(..4), None);
+        let (segment, mut memory) = (rng.usize(..4), None);
         eventually("a block has come back", || {
             memory = SEGMENTS.lock().unwrap()[segment].1.pop();
             memory.is_some()

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cuda_ipc_cache::{Block, CopyMethod, Kind, Op, Post, SharedBuffer, Transfer};
+use cuda_ipc_cache::{Block, CopyMethod, Op, Post, SharedBuffer, Transfer};
 use testkit::{HostStream, InContext, Memory, PATIENCE, cu, pattern};
 
 use super::actor::{Actor, bytes_at};
@@ -48,7 +48,7 @@ impl Copies {
 
     fn write(&self, offset: usize, bytes: &[u8]) {
         let (ptr, len, device) = (self.local.ptr(), self.local.len(), self.local.device());
-        Memory { ptr, len, kind: Kind::VmmFd, device }.write(offset, bytes);
+        Memory::at(ptr, len, device).write(offset, bytes);
     }
 }
 
@@ -57,9 +57,9 @@ impl Actor {
     pub fn transfer(&mut self) -> Option<()> {
         let offers = vec![self.pick()?, self.pick()?];
         self.finish_transfer();
-        let area = if self.dice.u8(..4) == 0 { ABANDONED } else { AWAITED };
+        let area = if self.rng.u8(..4) == 0 { ABANDONED } else { AWAITED };
         let may_write = area == AWAITED && offers.iter().all(|offer| !offer.automatic);
-        let op = if may_write && self.dice.bool() { Op::Write } else { Op::Read };
+        let op = if may_write && self.rng.bool() { Op::Write } else { Op::Read };
         for (i, offer) in offers.iter().enumerate() {
             let seed = if op == Op::Write { offer.seed } else { 0 };
             self.copies.write(AWAITED + i * LEN, &pattern(seed, LEN));
@@ -77,10 +77,10 @@ impl Actor {
         let prepared = unsafe { Transfer::prepare(&cache, op, self.device, &keys, blocks) };
         let Some(mut transfer) = self.excuse(prepared, &offers) else { return Some(()) };
         transfer.keep_alive(self.copies.local.clone());
-        let method = if self.dice.u8(..4) == 0 { CopyMethod::Kernel } else { CopyMethod::Batch };
+        let method = if self.rng.u8(..4) == 0 { CopyMethod::Kernel } else { CopyMethod::Batch };
         let method = self.excuse(transfer.set_method(method), &[]);
         let stream = self.copies.stream;
-        let post = if self.dice.bool() { Post::after(&stream) } else { Post::now().event(0) };
+        let post = if self.rng.bool() { Post::after(&stream) } else { Post::now().event(0) };
         if self.excuse(transfer.post(post), &offers).is_some() {
             let is_kernel = method == Some(CopyMethod::Kernel);
             self.board.count(if is_kernel { Tally::KernelTransfers } else { Tally::Transfers });

@@ -62,7 +62,7 @@ impl Actor {
     /// Takes back what one of this thread's slots offers, and offers something else.
     pub fn renew(&mut self, own_slot: usize) {
         let spare = self.withdraw(own_slot);
-        let seed = self.dice.u64(1..);
+        let seed = self.rng.u64(1..);
         let shared = self.share(spare, &pattern(seed, LEN));
         let Some((backing, keys)) = self.excuse(shared, &[]) else { return };
         let (slot, automatic) = (self.slot(own_slot), matches!(backing, Backing::Automatic(_)));
@@ -76,7 +76,7 @@ impl Actor {
     }
 
     fn share(&mut self, spare: Option<Range>, bytes: &[u8]) -> Result<(Backing, [RemoteKey; 2])> {
-        let (kind, way) = (self.dice.choice(Kind::ALL).unwrap(), self.dice.u8(..8));
+        let (kind, way) = (self.rng.choice(Kind::ALL).unwrap(), self.rng.u8(..8));
         let twice = |key: &RemoteKey| [key.clone(), key.clone()];
         if way == 0 && spare.is_none() {
             let buffer = SharedBuffer::with_kind(kind, self.device, LEN)?;
@@ -106,13 +106,13 @@ impl Actor {
 
     fn allocate(&mut self, kind: Kind) -> Range {
         if let Kind::VmmFd | Kind::VmmFabric = kind {
-            let chunks = self.dice.usize(1..=3);
+            let chunks = self.rng.usize(1..=3);
             let memory = Memory::of_chunks(kind, self.device, &vec![2 * MIB; chunks]);
             // Across the last two chunks, if there are two.
             return Range { memory, offset: (memory.len - 2 * MIB).saturating_sub(LEN / 2) };
         }
-        let len = self.dice.choice([LEN, 4096, MIB, 2 * MIB, 4 * MIB]).unwrap();
-        Range { memory: Memory::new(kind, self.device, len), offset: self.dice.usize(..=len - LEN) }
+        let len = self.rng.choice([LEN, 4096, MIB, 2 * MIB, 4 * MIB]).unwrap();
+        Range { memory: Memory::new(kind, self.device, len), offset: self.rng.usize(..=len - LEN) }
     }
 
     /// May hand back memory that is revoked, to be used again.
@@ -120,19 +120,19 @@ impl Actor {
         self.poll_revocations(Duration::ZERO);
         self.board.withdraw(self.slot(own_slot));
         match self.offers.standing[own_slot].take()? {
-            Backing::Registered(range, registrations) if self.dice.bool() => {
+            Backing::Registered(range, registrations) if self.rng.bool() => {
                 self.offers.revoking.push((range, registrations));
                 self.poll_revocations(Duration::ZERO);
             }
             Backing::Registered(range, registrations) => {
                 // Two threads that each waited with a lease in hand would wait for each other.
                 self.drop_leases();
-                if self.dice.bool() {
+                if self.rng.bool() {
                     revoke_all(&registrations, PATIENCE / 2).unwrap();
                 }
                 drop(registrations);
                 self.board.count(Tally::Revocations);
-                if self.dice.bool() {
+                if self.rng.bool() {
                     return Some(range);
                 }
                 range.free();

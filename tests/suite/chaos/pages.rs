@@ -70,7 +70,7 @@ impl Drop for FreeOnDrop {
 
 impl Actor {
     pub fn step_with_pages(&mut self) -> Option<()> {
-        match (self.dice.u8(..128), self.pages.engine.take()) {
+        match (self.rng.u8(..128), self.pages.engine.take()) {
             (0, engine) | (_, engine @ None) => {
                 self.pages.engine = engine;
                 self.renew_engine();
@@ -106,9 +106,8 @@ impl Actor {
         state.reading.store(0, SeqCst);
         state.is_swapping.iter().for_each(|it| it.store(false, SeqCst));
         state.epoch.store((state.epoch.load(SeqCst) | 1) + 1, SeqCst);
-        let kind = self.dice.choice([Kind::VmmFd, Kind::VmmFabric]).unwrap();
-        let (memory, tells) =
-            (Memory::reserve(kind, self.device, CHUNKS * CHUNK), self.dice.bool());
+        let kind = self.rng.choice([Kind::VmmFd, Kind::VmmFabric]).unwrap();
+        let (memory, tells) = (Memory::reserve(kind, self.device, CHUNKS * CHUNK), self.rng.bool());
         (0..CHUNKS).for_each(|chunk| self.back(memory, chunk));
         let options = if tells { RegisterOptions::new() } else { RegisterOptions::new().checked() };
         // SAFETY: the registration gets the memory as its owner before it is dropped.
@@ -116,7 +115,7 @@ impl Actor {
             self.repeat(|| unsafe { register_with(memory.ptr, memory.len, options) });
         // So that another thread's `collect` does not take the first swap for a free.
         self.repeat(|| registration.refresh(0, memory.len));
-        let (keys, seed) = ([(); 2].map(|()| Key::from(registration.key())), self.dice.u64(1..));
+        let (keys, seed) = ([(); 2].map(|()| Key::from(registration.key())), self.rng.u64(1..));
         let (slot, life) = (self.slot(PAGES_SLOT), self.life);
         self.board.post(&Offer { keys, seed, slot, life, automatic: false });
         self.pages.engine = Some(Engine { registration, memory, tells, stage: Stage::Awake });
@@ -148,7 +147,7 @@ impl Actor {
     }
 
     fn change(&mut self, Engine { registration, memory, tells, stage }: &mut Engine) {
-        let (choice, chunk, memory) = (self.dice.u8(..4), self.dice.usize(..CHUNKS), *memory);
+        let (choice, chunk, memory) = (self.rng.u8(..4), self.rng.usize(..CHUNKS), *memory);
         let next_epoch = || _ = self.state().epoch.fetch_add(1, SeqCst);
         let resume = |stage: &mut Stage| {
             self.repeat(|| registration.resume());
@@ -200,10 +199,10 @@ impl Actor {
 
     /// By a new map, or by a lease or a transfer that it has kept since an earlier operation.
     fn read_pages(&mut self) -> Option<()> {
-        let slot = self.dice.usize(..self.plan.processes * THREADS) * SLOTS_PER_THREAD + PAGES_SLOT;
-        let (chunk, keeps) = (self.dice.usize(..CHUNKS), self.dice.u8(..4) == 0);
+        let slot = self.rng.usize(..self.plan.processes * THREADS) * SLOTS_PER_THREAD + PAGES_SLOT;
+        let (chunk, keeps) = (self.rng.usize(..CHUNKS), self.rng.u8(..4) == 0);
         let (cache, device) = (self.cache(), self.device);
-        if self.dice.u8(..4) > 0 {
+        if self.rng.u8(..4) > 0 {
             let (offer, mut lease) = match self.pages.lease.take() {
                 Some((offer, lease)) => (offer, Some(lease)),
                 None => (self.board.read(slot)?, None),

@@ -29,7 +29,7 @@ impl Actor {
     pub fn step_with_shares(&mut self) -> Option<()> {
         let board = self.board;
         board.with_copies.fetch_add(1, SeqCst);
-        let done = match self.dice.u8(..16) {
+        let done = match self.rng.u8(..16) {
             0..5 => self.send(),
             5..11 => self.receive(),
             11..13 => self.open_late(),
@@ -40,12 +40,12 @@ impl Actor {
     }
 
     fn send(&mut self) -> Option<()> {
-        let seeds = Vec::from_iter((0..self.dice.usize(1..=2)).map(|_| self.dice.u64(1..)));
-        let mut blocks = Vec::from_iter(seeds.iter().map(|_| Block::new(&mut self.dice)));
+        let seeds = Vec::from_iter((0..self.rng.usize(1..=2)).map(|_| self.rng.u64(1..)));
+        let mut blocks = Vec::from_iter(seeds.iter().map(|_| Block::new(&mut self.rng)));
         let ranges = Vec::from_iter(blocks.iter().map(|block| (block.memory.ptr, LEN)));
         let (stream, mut options) = (self.copies.stream, ShareOptions::new());
         blocks.iter().zip(&seeds).for_each(|(it, seed)| it.memory.write(0, &pattern(*seed, LEN)));
-        let source = self.dice.bool().then(|| Block::new(&mut self.dice));
+        let source = self.rng.bool().then(|| Block::new(&mut self.rng));
         let is_local = |block: &Block| block.memory.device == self.device;
         if let Some(source) = source.filter(|source| is_local(source) && is_local(&blocks[0])) {
             // The first block gets its bytes only when the stream runs.
@@ -56,7 +56,7 @@ impl Actor {
             options = options.after(&stream, self.device);
             blocks.push(source);
         }
-        if blocks.iter().all(Block::is_cached) && self.dice.bool() {
+        if blocks.iter().all(Block::is_cached) && self.rng.bool() {
             options = options.assume_caching_allocator();
         }
         let (was_queued, blocks) = (blocks.len() > seeds.len(), Arc::new(blocks));
@@ -64,7 +64,7 @@ impl Actor {
         let shared = unsafe { share(&ranges, options, blocks.clone()) };
         let shared = self.excuse(shared.inspect_err(|_| stream.synchronize()), &[])?;
         drop(blocks);
-        let is_promised = self.dice.u8(..8) != 0;
+        let is_promised = self.rng.u8(..8) != 0;
         let mut letter = Letter { seeds, is_promised, was_queued, ..Letter::default() };
         self.post(&mut letter, &shared)?;
         self.board.count(Tally::Sends);
@@ -78,7 +78,7 @@ impl Actor {
     /// Puts a new copy in this thread's slot, and drops the one that nobody has taken from there.
     fn post(&mut self, letter: &mut Letter, shared: &Shared) -> Option<()> {
         letter.bytes = self.excuse_for(shared.to_bytes(), letter)?;
-        letter.id = self.dice.u64(1..u64::MAX / 2);
+        letter.id = self.rng.u64(1..u64::MAX / 2);
         letter.through.push((self.number / THREADS, self.life));
         self.take_back_letter();
         self.board.post_letter(self.number, letter);
@@ -93,7 +93,7 @@ impl Actor {
     }
 
     fn any_slot(&mut self) -> usize {
-        self.dice.usize(..self.plan.processes * THREADS)
+        self.rng.usize(..self.plan.processes * THREADS)
     }
 
     /// Takes a copy that no other thread gets, so its share cannot have ended.
@@ -101,7 +101,7 @@ impl Actor {
         let slot = self.any_slot();
         let letter = self.board.take_letter(slot)?;
         let shared = Shared::from_bytes(&letter.bytes).unwrap();
-        match self.dice.u8(..8) {
+        match self.rng.u8(..8) {
             0 if letter.through.len() < MAX_HOPS => {
                 let posted = self.post(&mut letter.clone(), &shared);
                 posted.inspect(|()| self.board.count(Tally::Forwards))
@@ -125,11 +125,11 @@ impl Actor {
     }
 
     fn open(&mut self, letter: &Letter, shared: &Shared) -> Option<()> {
-        let device = self.dice.bool().then_some(self.device);
+        let device = self.rng.bool().then_some(self.device);
         let opened = self.excuse_for(shared.open(device, PATIENCE / 2), letter)?;
         self.check_share(letter, &opened);
         self.board.count(Tally::Opens);
-        if self.shares.opened.len() < 2 && self.dice.bool() {
+        if self.shares.opened.len() < 2 && self.rng.bool() {
             self.shares.opened.push((letter.clone(), opened));
         }
         Some(())
@@ -157,7 +157,7 @@ impl Actor {
         let (mut letter, opened) = self.shares.opened.pop()?;
         self.check_share(&letter, &opened);
         let first = opened.range(0).unwrap();
-        match self.dice.u8(..4) {
+        match self.rng.u8(..4) {
             0 if letter.through.len() < MAX_HOPS => {
                 let ranges = Vec::from_iter(opened.ranges().map(|range| (range.ptr, range.len)));
                 // SAFETY: the owner keeps them mapped.

@@ -43,7 +43,7 @@ struct Run<'a> {
     world: &'a World,
     plan: Plan,
     board: &'static Board,
-    dice: Rng,
+    rng: Rng,
     /// Each thread's count of operations, and when that last changed.
     progress: Vec<(u64, Instant)>,
 }
@@ -52,14 +52,14 @@ pub fn run(world: &World, plan: Plan) {
     let (start, board) = (Instant::now(), Board::open(&world.dir().join("board")));
     println!("{plan:?}");
     let progress = vec![(0, start); plan.processes * THREADS];
-    let mut run = Run { world, plan, board, dice: Rng::with_seed(plan.seed), progress };
+    let mut run = Run { world, plan, board, rng: Rng::with_seed(plan.seed), progress };
     let mut seats: Vec<_> = (0..plan.processes).map(|seat| run.seat(seat)).collect();
 
     let stretch = (plan.operations / (plan.kills + 1)).max(1);
     for kill in 0..plan.kills {
-        let due = kill * stretch + run.dice.u64(stretch / 2..=stretch + stretch / 2);
+        let due = kill * stretch + run.rng.u64(stretch / 2..=stretch + stretch / 2);
         run.go_on_until(&seats, |run| run.operations() >= due);
-        let seat = run.dice.usize(..seats.len());
+        let seat = run.rng.usize(..seats.len());
         board.lives[seat].fetch_add(1, SeqCst);
         let ending = without_lost_copies(seats[seat].0.kill());
         let was_well = ending.status.signal() == Some(libc::SIGKILL) && ending.stderr.is_empty();
@@ -93,16 +93,16 @@ fn without_lost_copies(mut ending: Ending) -> Ending {
 impl Run<'_> {
     fn seat(&mut self, seat: usize) -> (Process, Held<Cast>) {
         let mut spawn = self.world.process(&format!("seat {seat}")).set("PEER_TIMEOUT", "50s");
-        if self.dice.u8(..8) == 0 {
-            spawn = spawn.set("MAX_REGIONS", self.dice.usize(..32).to_string());
+        if self.rng.u8(..8) == 0 {
+            spawn = spawn.set("MAX_REGIONS", self.rng.usize(..32).to_string());
         }
         let process = spawn.spawn();
         process.controls().clear_failures();
         let board = self.world.dir().join("board").to_str().unwrap().to_owned();
-        let cast = process.run((self.plan, board, seat, self.dice.u64(..)), actor::start);
-        let chance = self.dice.choice([0.002, 0.01, 0.05]).unwrap();
+        let cast = process.run((self.plan, board, seat, self.rng.u64(..)), actor::start);
+        let chance = self.rng.choice([0.002, 0.01, 0.05]).unwrap();
         let code = DriverCode::OUT_OF_MEMORY.0;
-        process.controls().fail_randomly(&FAULTY, chance, code, self.dice.u64(..));
+        process.controls().fail_randomly(&FAULTY, chance, code, self.rng.u64(..));
         (process, cast)
     }
 
@@ -111,13 +111,13 @@ impl Run<'_> {
     }
 
     fn go_on_until(&mut self, seats: &[(Process, Held<Cast>)], done: impl Fn(&Self) -> bool) {
-        // Dice of its own, since the number of rounds depends on the machine.
-        let mut dice = self.dice.fork();
+        // A generator of its own, since the number of rounds depends on the machine.
+        let mut rng = self.rng.fork();
         while !done(self) {
             // Work that stays queued for a while meets more revocations and evictions.
-            let held_up = seats.get(dice.usize(..4 * seats.len())).map(|seat| seat.0.controls());
+            let held_up = seats.get(rng.usize(..4 * seats.len())).map(|seat| seat.0.controls());
             held_up.inspect(|controls| controls.pause_streams());
-            std::thread::sleep(Duration::from_micros(dice.u64(500..4000)));
+            std::thread::sleep(Duration::from_micros(rng.u64(500..4000)));
             held_up.inspect(|controls| controls.resume_streams());
             for (process, _) in seats {
                 assert!(!process.has_ended(), "{}", process.wait().stderr);

@@ -1,20 +1,14 @@
 //! An engine's range of chunks, each of which begins with a stamp, and the ways to use it.
 
-use std::time::Duration;
-
 use borsh::{BorshDeserialize, BorshSerialize};
 use cuda_ipc_cache::{
     Block, CopyQueue, Event, Events, Kind, Mapping, Op, Post, RegisterOptions, Registration,
     RemoteKey, Result, Transfer, register_with,
 };
-use testkit::{Held, Key, MIB, Memory, PATIENCE, Process, cache, hold};
+pub use testkit::{BRIEFLY, PATIENTLY, VMM};
+use testkit::{Held, Key, MIB, Memory, Process, cache, hold};
 
-pub const VMM: [Kind; 2] = [Kind::VmmFd, Kind::VmmFabric];
 pub const CHUNK: usize = 2 * MIB;
-/// A timeout that is meant to pass.
-pub const BRIEFLY: Duration = Duration::from_millis(20);
-/// One that is not.
-pub const PATIENTLY: Duration = Duration::from_secs(PATIENCE.as_secs() / 2);
 
 #[derive(Clone, BorshSerialize, BorshDeserialize)]
 pub struct Range {
@@ -81,7 +75,7 @@ pub fn back(memory: Memory, chunk: usize, stamp: u8) {
 
 /// As a kernel or a captured graph would read it, with no call of the library's.
 pub fn stamp_at(ptr: u64, chunk: usize) -> u8 {
-    Memory { ptr, len: 0, kind: Kind::VmmFd, device: 0 }.read(chunk * CHUNK, 1)[0]
+    Memory::at(ptr, 0, 0).read(chunk * CHUNK, 1)[0]
 }
 
 /// The calls that use a key.

@@ -4,14 +4,11 @@ use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use cuda_ipc_cache::{Counts, Error, Kind, Mapping, Peer, Result, own_id};
-use testkit::{Held, HostStream, InContext, Memory, PATIENCE, Process, Shared, cache, cu, pattern};
+pub use testkit::{BRIEFLY, PATIENTLY};
+use testkit::{Held, HostStream, InContext, Memory, Process, Shared, cache, cu, pattern};
 
 /// The length of most shared ranges.
 pub const LEN: usize = 4096;
-/// A timeout that is meant to pass.
-pub const BRIEFLY: Duration = Duration::from_millis(20);
-/// One that is not.
-pub const PATIENTLY: Duration = Duration::from_secs(PATIENCE.as_secs() / 2);
 
 /// The [`Counts`] of a cache, in a form that crosses processes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, BorshSerialize, BorshDeserialize)]

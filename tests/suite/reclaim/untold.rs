@@ -1,11 +1,11 @@
 //! Hosts that free without telling: `key_for`, `collect` and the sweep.
 
 use cuda_ipc_cache::{ErrorKind, Kind, RemoteKey, collect, key_for};
-use testkit::{Key, MIB, Memory, Process, Shared, Test, World, cache, eventually, pattern, tests};
+use testkit::{
+    Key, MIB, Memory, Process, Shared, Test, VMM, World, cache, eventually, pattern, tests,
+};
 
 use super::steps::{LEN, Steps};
-
-const VMM: [Kind; 2] = [Kind::VmmFd, Kind::VmmFabric];
 
 pub fn tests() -> Vec<Test> {
     tests![

@@ -1,17 +1,13 @@
 //! A caching allocator that reuses its blocks at once, and the steps that these stories have in common.
 
 use std::sync::Mutex;
-use std::time::Duration;
 
 use cuda_ipc_cache::{Kind, Opened, ShareOptions, Shared, share};
-use testkit::{Held, MIB, Memory, PATIENCE, Process, eventually, hold, pattern};
+pub use testkit::{BRIEFLY, PATIENTLY};
+use testkit::{Held, MIB, Memory, Process, eventually, hold, pattern};
 
 pub const LEN: usize = 4096;
 pub const BLOCKS: usize = 64;
-/// A timeout that is meant to pass.
-pub const BRIEFLY: Duration = Duration::from_millis(20);
-/// One that is not.
-pub const PATIENTLY: Duration = Duration::from_secs(PATIENCE.as_secs() / 2);
 
 /// `None` until the segment is allocated.
 static FREE: Mutex<Option<Vec<Memory>>> = Mutex::new(None);
@@ -45,8 +41,7 @@ impl Drop for Block {
 /// The bytes of one range.
 pub fn bytes_of(opened: &Opened, index: usize) -> Vec<u8> {
     let range = opened.range(index).unwrap();
-    Memory { ptr: range.ptr, len: range.len, kind: Kind::Legacy, device: range.device }
-        .read(0, range.len)
+    Memory::at(range.ptr, range.len, range.device).read(0, range.len)
 }
 
 pub trait Steps {

@@ -1,10 +1,10 @@
 //! Steps that the stories about sharing have in common.
 
 use cuda_ipc_cache::{Counts, Kind, Limits, Mapping, RegionCache, Registration, RemoteKey, Result};
+pub use testkit::VMM;
 use testkit::sim::Resources;
 use testkit::{Key, Memory, Process, Shared, World, cache, cu, is_real};
 
-pub const VMM: [Kind; 2] = [Kind::VmmFd, Kind::VmmFabric];
 /// The kinds that the driver knows by their address in the exporter.
 pub const BY_ADDRESS: [Kind; 3] = [Kind::Legacy, Kind::PoolFd, Kind::PoolFabric];
 

@@ -45,7 +45,7 @@ static void null_handles(uint64_t ptr) {
   NEEDS("config", cic_config_set(NULL, "log", "warn"));
   NEEDS("r", cic_registration_pack(NULL, bytes, sizeof bytes, &len));
   NEEDS("r", cic_registration_portable_key(NULL, &key));
-  NEEDS("r", cic_registration_keep_alive(NULL, count_release, NULL));
+  NEEDS("r", cic_registration_keep_alive(NULL, count_up, NULL));
   NEEDS("r", cic_revoke(NULL, 0));
   NEEDS("buffer", cic_buffer_read(NULL, 0, bytes, 1));
   NEEDS("buffer", cic_buffer_write(NULL, 0, bytes, 1));
@@ -63,7 +63,7 @@ static void null_handles(uint64_t ptr) {
   NEEDS("mapping", cic_mapping_write(NULL, 0, bytes, 1));
   NEEDS("peer", cic_release_peer(NULL, NULL));
   NEEDS("t", cic_transfer_set_method(NULL, CIC_METHOD_AUTO, NULL));
-  NEEDS("t", cic_transfer_keep_alive(NULL, count_release, NULL));
+  NEEDS("t", cic_transfer_keep_alive(NULL, count_up, NULL));
   NEEDS("t", cic_transfer_post(NULL, NULL));
   NEEDS("t", cic_transfer_post_with(NULL, &(cic_post){0}));
   NEEDS("t", cic_transfer_wait(NULL, 0));

@@ -111,7 +111,7 @@ static int inside_callback, may_return;
 
 static void block_in_log(int level, const char *message, void *data) {
   (void)level, (void)message, (void)data;
-  count_release(&inside_callback);
+  count_up(&inside_callback);
   EVENTUALLY(count_of(&may_return));
 }
 
@@ -127,7 +127,7 @@ void removing_a_callback_tells_whether_it_still_runs(void) {
   CHECK(pthread_create(&thread, NULL, shut_down, NULL) == 0);
   EVENTUALLY(count_of(&inside_callback));
   GIVES(TIMEOUT, cic_set_log_callback(NULL, NULL)), SAYS("old callback");
-  count_release(&may_return);
+  count_up(&may_return);
   CHECK(pthread_join(thread, NULL) == 0);
 }
 
@@ -156,7 +156,7 @@ static void note_hang(const char *report, const cic_peer_id *peer, void *data) {
   CHECK(strstr(report, "decode %s") && !strstr(report, "idle"));
   seen->local = !peer;
   if (peer) seen->peer = *peer;
-  count_release(&seen->calls);
+  count_up(&seen->calls);
 }
 
 static void get_stuck(void) {

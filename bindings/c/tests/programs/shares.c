@@ -59,7 +59,7 @@ static void send_behind_a_stream(void) {
   CU(cuMemcpyDtoDAsync_v2(ptr, source, MIB, streams[0].stream));
   cic_range ranges[] = {{ptr + 1000, 500}, {0, 0}, {ptr, 64}};
   cic_share_options options = {streams, 2, "shapes", 7, true, false, false};
-  OK(cic_share(ranges, 3, &options, count_release, &released, &shared));
+  OK(cic_share(ranges, 3, &options, count_up, &released, &shared));
   tell_share(shared);
   meet();
   open_gate();
@@ -111,7 +111,7 @@ static void send_two(void) {
   cic_range range = {patterned_memory(), 4096};
   for (int i = 0; i < 2; i++) {
     cic_shared *shared;
-    OK(cic_share(&range, 1, NULL, count_release, &released, &shared));
+    OK(cic_share(&range, 1, NULL, count_up, &released, &shared));
     tell_share(shared);
   }
   meet();
@@ -144,7 +144,7 @@ void the_keys_of_a_share_end_with_it(void) {
   cic_key *keys[2];
   cic_mapping mapping;
   size_t len;
-  OK(cic_share(ranges, 2, NULL, count_release, &released, &shared));
+  OK(cic_share(ranges, 2, NULL, count_up, &released, &shared));
   GIVES(OUT_OF_RANGE, cic_shared_keys(shared, 0, NULL, 0, &len));
   OK(cic_shared_keys(shared, PATIENCE_MS, keys, len, &len));
   CHECK(len == 2 && !keys[1]);
@@ -164,7 +164,7 @@ void unopened_copies_are_counted_and_cancelled(void) {
   char bytes[CAP];
   cic_shared *shared;
   size_t len, cancelled;
-  OK(cic_share(&range, 1, NULL, count_release, &released, &shared));
+  OK(cic_share(&range, 1, NULL, count_up, &released, &shared));
   GIVES(OUT_OF_RANGE, cic_shared_pack(shared, NULL, 0, &len));
   CHECK(share_counts().unopened == 0);
   OK(cic_shared_pack(shared, bytes, len, &len));
@@ -191,12 +191,12 @@ void a_share_that_fails_releases_nothing(void) {
   cic_share_options captured = {.streams = &(cic_device_stream){stream, 0}, .n_streams = 1};
   cic_shared *shared;
   cic_opened *opened;
-  GIVES(NOT_SHAREABLE, cic_share(&host, 1, NULL, count_release, &released, &shared));
-  GIVES(INVALID_ARGUMENT, cic_share(NULL, 1, NULL, count_release, &released, &shared));
-  GIVES(INVALID_ARGUMENT, cic_share(&range, 1, NULL, count_release, &released, NULL));
-  GIVES(INVALID_ARGUMENT, cic_share(&range, 1, &no_note, count_release, &released, &shared));
+  GIVES(NOT_SHAREABLE, cic_share(&host, 1, NULL, count_up, &released, &shared));
+  GIVES(INVALID_ARGUMENT, cic_share(NULL, 1, NULL, count_up, &released, &shared));
+  GIVES(INVALID_ARGUMENT, cic_share(&range, 1, NULL, count_up, &released, NULL));
+  GIVES(INVALID_ARGUMENT, cic_share(&range, 1, &no_note, count_up, &released, &shared));
   CU(cuStreamBeginCapture_v2(stream, 0));
-  CHECK(cic_share(&range, 1, &captured, count_release, &released, &shared) != CIC_OK);
+  CHECK(cic_share(&range, 1, &captured, count_up, &released, &shared) != CIC_OK);
   SAYS("capturing");
   CU(cuStreamEndCapture(stream, &graph));
   GIVES(INVALID_ARGUMENT, cic_shared_open(NULL, 0, 0, &opened)), SAYS("`shared` is NULL");
@@ -204,7 +204,7 @@ void a_share_that_fails_releases_nothing(void) {
   cic_opened_free_after_all_work(NULL);
 
   // Releases run in order, so an earlier one would have run before this.
-  OK(cic_share(&range, 1, NULL, count_release, &after, &shared));
+  OK(cic_share(&range, 1, NULL, count_up, &after, &shared));
   GIVES(INVALID_ARGUMENT, cic_shared_open(shared, -2, 0, &opened));
   cic_shared_free(shared);
   EVENTUALLY(count_of(&after) == 1);

@@ -66,7 +66,7 @@ bool is_readable(int fd, int timeout_ms) {
   return poll(&watch, 1, timeout_ms) == 1 && watch.revents == POLLIN;
 }
 
-void count_release(void *counter) { __atomic_add_fetch((int *)counter, 1, __ATOMIC_SEQ_CST); }
+void count_up(void *counter) { __atomic_add_fetch((int *)counter, 1, __ATOMIC_SEQ_CST); }
 
 int count_of(int *counter) { return __atomic_load_n(counter, __ATOMIC_SEQ_CST); }
 
@@ -78,4 +78,4 @@ void close_gate(void *stream) {
   CU(cuLaunchHostFunc(stream, wait_at_gate, (void *)(intptr_t)gates_closed++));
 }
 
-void open_gate(void) { count_release(&gates_opened); }
+void open_gate(void) { count_up(&gates_opened); }

@@ -24,8 +24,8 @@ const cic_key *key_of(const cic_buffer *buffer);
 // Skips events of other sorts.
 cic_event await_event(int what);
 bool is_readable(int fd, int timeout_ms);
-// A release callback that counts in an int, and the count.
-void count_release(void *counter);
+// Adds one to an int, on any thread and as a release callback; and reads it.
+void count_up(void *counter);
 int count_of(int *counter);
 
 // Holds up the work that is queued on `stream` from now on, until `open_gate`.

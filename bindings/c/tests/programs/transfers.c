@@ -75,7 +75,7 @@ void a_transfer_keeps_its_order_and_its_guard(void) {
   cic_transfer *t;
   bool done;
   OK(cic_transfer_prepare(CIC_READ, 0, &key, 1, &(cic_block){local, 0, 64, 0}, 1, &t));
-  OK(cic_transfer_keep_alive(t, count_release, &released));
+  OK(cic_transfer_keep_alive(t, count_up, &released));
 
   close_gate(before);
   OK(cic_transfer_post(t, before));
