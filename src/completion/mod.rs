@@ -4,6 +4,7 @@
 //! event done completes the tracker: its owner when that polls, and otherwise the poller thread.
 
 mod all_work;
+mod lock;
 mod milestone;
 mod poller;
 mod pool;
@@ -17,9 +18,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::Waker;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 pub use all_work::drop_after_all_work;
+pub use lock::{PolledGuard, PolledMutex};
 pub use milestone::{Milestone, when_done};
 pub use release::drop_after;
 pub use submission::{PooledTracker, Submission};
@@ -51,7 +51,7 @@ pub struct Tracker {
     abandoned: AtomicBool,
     /// Its index in the poller's list, guarded by that list's lock.
     list_index: AtomicUsize,
-    resources: Mutex<Resources>,
+    resources: PolledMutex<Resources>,
     slot: OwnedSlot,
 }
 
@@ -85,7 +85,7 @@ impl Tracker {
             in_flight: AtomicBool::new(false),
             abandoned: AtomicBool::new(false),
             list_index: AtomicUsize::new(0),
-            resources: Mutex::default(),
+            resources: PolledMutex::default(),
             slot: OwnedSlot::new(Class::Other),
         })
     }
@@ -172,7 +172,7 @@ impl Resources {
         self.failure.as_ref().map_or(Ok(()), |error| Err(Box::new(error.clone())))
     }
 
-    #[inline]
+    #[inline(always)]
     fn end_leases(&mut self, closer: Closer) {
         self.kernel = None;
         while let Some(lease) = self.leases.pop() {
@@ -184,8 +184,14 @@ impl Resources {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn announce(&mut self) {
+        if self.note.is_some() || self.callback.is_some() || self.tag.is_some() {
+            self.tell_listeners();
+        }
+    }
+
+    fn tell_listeners(&mut self) {
         if let Some(note) = self.note.take().filter(|_| self.failure.is_none()) {
             note.send(&self.note_bytes);
         }

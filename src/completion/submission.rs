@@ -5,9 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::Waker;
 use std::time::Duration;
 
-use parking_lot::MutexGuard;
-
-use super::{Guard, Outcome, Resources, Tracker, poller, pool};
+use super::{Guard, Outcome, PolledGuard, Resources, Tracker, poller, pool};
 use crate::cache::Closer;
 use crate::ctx::{GpuEvent, Stream};
 use crate::driver::{self, RawStream};
@@ -100,7 +98,7 @@ impl Drop for PooledTracker {
 /// A tracker that is being given work. Without a commit, its resources are released on drop.
 pub struct Submission<'a> {
     tracker: &'a Arc<Tracker>,
-    pub resources: MutexGuard<'a, Resources>,
+    pub resources: PolledGuard<'a, Resources>,
 }
 
 impl<'a> Submission<'a> {
@@ -149,24 +147,27 @@ impl<'a> Submission<'a> {
     /// For a caller that waits anyway: gives the outcome if the marked copies are over within this
     /// many polls. Then no commit is needed, and no other thread is woken for it.
     #[inline(always)]
-    pub fn spin_until_done(&mut self, polls: usize) -> Option<Result<()>> {
-        (0..polls).any(|_| self.tracker.is_over(&mut self.resources)).then(|| {
-            self.resources.end_leases(Closer::Caller);
-            self.resources.announce();
-            self.resources.outcome().map_err(|error| *error)
-        })
+    pub fn spin_until_done(&mut self, polls: usize) -> Option<Outcome> {
+        for _ in 0..polls {
+            if self.tracker.is_over(&mut self.resources) {
+                self.resources.end_leases(Closer::Caller);
+                self.resources.announce();
+                return Some(self.resources.outcome());
+            }
+        }
+        None
     }
 
     /// Puts marked copies in flight, under the watchdog. Fails if not all of them were queued.
     #[inline(always)]
-    pub fn commit_watched(self) -> Result<()> {
+    pub fn commit_watched(self) -> Outcome {
         let outcome = self.resources.outcome();
         let slot = &self.tracker.slot;
         slot.claim();
         slot.set_peer(self.resources.leases.first().map_or(PeerId::NONE, Mapping::exporter));
         slot.begin(&"a transfer");
         self.commit();
-        outcome.map_err(|error| *error)
+        outcome
     }
 
     /// Puts the tracker in flight. Its event has been recorded.

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use crate::cache::MappedRange;
 use crate::ctx::{Context, Current};
+use crate::driver::PointerRange;
 use crate::error::push;
 use crate::{DriverCode, Error, Result, driver, export};
 
@@ -26,13 +27,32 @@ pub struct Locals {
 
 /// An allocation, or VMM chunks side by side: a range that one copy may span.
 #[derive(Clone, Copy, Debug)]
-struct Extent {
+pub struct Extent {
     start: u64,
     end: u64,
     /// The base of the allocation or the VMM reservation.
     owner: u64,
     /// Whether it is made of [`Locals::chunks`].
     is_chunked: bool,
+}
+
+impl Extent {
+    /// `None` for VMM memory, and for an address that is not CUDA's.
+    #[inline(always)]
+    pub fn of_plain(found: &PointerRange) -> Option<Self> {
+        (found.has_context || found.in_pool).then(|| Self::of_whole(found))
+    }
+
+    #[inline(always)]
+    fn of_whole(&PointerRange { base, len, .. }: &PointerRange) -> Self {
+        Self { start: base, end: base + len, owner: base, is_chunked: false }
+    }
+
+    /// `len` is not zero.
+    #[inline(always)]
+    pub fn holds(&self, ptr: u64, len: u64) -> bool {
+        (self.start..self.end).contains(&ptr) && len <= self.end - ptr
+    }
 }
 
 impl Locals {
@@ -43,7 +63,9 @@ impl Locals {
             self.others.clear();
         }
         self.chunks.clear();
-        self.mappings.clear();
+        if !self.mappings.is_empty() {
+            self.mappings.clear();
+        }
     }
 
     /// Fails if an engine has dropped the pages since, as it does to sleep. The driver would take such an
@@ -106,6 +128,19 @@ impl Locals {
         len: u64,
         device: usize,
     ) -> Result<Result<Range<u64>, String>> {
+        if self.first.is_none() {
+            let found = driver::pointer_range(ptr)?;
+            if let Some(extent) = Extent::of_plain(&found).filter(|it| it.holds(ptr, len)) {
+                self.first = Some(extent);
+                return Ok(Ok(extent.start..extent.end));
+            }
+            self.add(&found, ptr, device)?;
+        }
+        self.search(ptr, len, device)
+    }
+
+    #[inline(never)]
+    fn search(&mut self, ptr: u64, len: u64, device: usize) -> Result<Result<Range<u64>, String>> {
         let Some(mut extent) = self.around(ptr, device)? else {
             return Ok(Err(not_cuda(ptr)));
         };
@@ -120,7 +155,7 @@ impl Locals {
 
     #[inline]
     fn around(&mut self, ptr: u64, device: usize) -> Result<Option<Extent>> {
-        let holds = |extent: &Extent| (extent.start..extent.end).contains(&ptr);
+        let holds = |extent: &Extent| extent.holds(ptr, 1);
         if self.first.is_some() {
             let before = || self.others.range(..=ptr).next_back().map(|(_, extent)| *extent);
             if let Some(known) = self.first.filter(holds).or_else(|| before().filter(holds)) {
@@ -130,16 +165,19 @@ impl Locals {
                 return self.add_chunk(ptr, self.reservation.start, device);
             }
         }
-        let found = driver::pointer_range(ptr)?;
-        let (start, end) = (found.base, found.base + found.len);
-        let extent = Extent { start, end, owner: start, is_chunked: false };
-        let is_vmm = found.len != 0 && !found.has_context && !found.in_pool;
+        self.add(&driver::pointer_range(ptr)?, ptr, device)
+    }
+
+    /// Adds what the driver has `found` around `ptr`.
+    pub fn add(&mut self, found: &PointerRange, ptr: u64, device: usize) -> Result<Option<Extent>> {
+        let extent = Extent::of_whole(found);
+        let is_vmm = found.len != 0 && Extent::of_plain(found).is_none();
         if is_vmm && !export::is_in_vmm_buffer(found.base) {
             self.reservation = extent.start..extent.end;
             return self.add_chunk(ptr, found.base, device);
         }
         match self.first {
-            _ if !holds(&extent) => return Ok(None),
+            _ if !extent.holds(ptr, 1) => return Ok(None),
             None => self.first = Some(extent),
             Some(_) => _ = self.others.insert(extent.start, extent),
         }

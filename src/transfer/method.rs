@@ -28,18 +28,22 @@ pub enum CopyMethod {
 
 impl CopyMethod {
     /// The kernel, if this method asks for it and it can do the plan's copies.
-    #[inline]
+    #[inline(always)]
     pub(super) fn kernel_for(self, plan: &mut Plan, device: usize) -> Result<Option<Arc<Kernel>>> {
-        if !(self == Self::Kernel || (self == Self::Auto && kernel_wins(plan)))
-            || !plan.locals.kernel_reaches(device)?
-        {
+        let is_few_blocks =
+            plan.strided.list.is_empty() && (plan.block_count() as u64) < MIN_COPIES;
+        let is_wanted = match self {
+            Self::Auto => !is_few_blocks && kernel_wins(plan),
+            Self::Batch => false,
+            Self::Kernel => true,
+        };
+        if !is_wanted || !plan.locals.kernel_reaches(device)? {
             return Ok(None);
         }
         Ok(Kernel::of(&Context::of(device)?))
     }
 }
 
-#[inline]
 fn kernel_wins(plan: &Plan) -> bool {
     let (mut copies, mut bytes) = (plan.block_count() as u64, 0u64);
     for (_, pattern) in plan.strided.iter().take(MIN_COPIES as usize) {

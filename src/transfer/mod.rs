@@ -5,9 +5,11 @@ mod blocks;
 mod engine;
 mod future;
 mod kernel;
+mod last_post;
 mod local;
 mod method;
 mod once;
+mod op;
 mod overlap;
 mod page_pattern;
 mod pages;
@@ -24,56 +26,21 @@ use std::borrow::{Borrow, Cow};
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
-
 pub use blocks::{Block, Layer, MAX_BLOCKS, Pages, Strided};
 pub use future::Completion;
 use kernel::Kernel;
+use last_post::{LastPost, State};
 pub use method::CopyMethod;
+pub use op::Op;
 pub use pages::{LocalPages, PageAxes};
 use plan::{Plan, lease_first};
 pub use post::Post;
 pub use queue::{CopyQueue, Done};
 
 use crate::cache::MappedRange;
-use crate::completion::{Guard, PooledTracker, Submission};
-use crate::ctx::AsStream;
+use crate::completion::{Guard, PolledMutex};
 use crate::monitor::wait::Deadline;
-use crate::{ArrayKey, Error, Mapping, RegionCache, RemoteKey, Result, runtime};
-
-/// Which way the bytes go. Both use the same path.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Op {
-    /// From the peer's memory to local memory.
-    Read,
-    /// From local memory to the peer's.
-    Write,
-}
-
-impl Op {
-    #[inline(always)]
-    fn check_allowed(self, key: &RemoteKey) -> Result<()> {
-        if self == Self::Write && key.is_read_only() { Err(Error::ReadOnly) } else { Ok(()) }
-    }
-
-    /// Refuses a write through a read-only key, which is array `index` of its transfer.
-    #[inline]
-    pub fn check_array(self, index: usize, key: &ArrayKey) -> Result<()> {
-        match self == Self::Write && key.layout().is_readonly() {
-            true => Err(Error::ReadOnlyArray { index, name: index.to_string().into() }),
-            false => Ok(()),
-        }
-    }
-
-    /// The destination and the source.
-    #[inline(always)]
-    fn order<T>(self, local: T, remote: T) -> (T, T) {
-        match self {
-            Self::Read => (local, remote),
-            Self::Write => (remote, local),
-        }
-    }
-}
+use crate::{Error, RegionCache, RemoteKey, Result, runtime};
 
 /// A read or a write of a list of blocks, checked once and posted any number of times.
 ///
@@ -114,43 +81,7 @@ pub struct Transfer {
     device: usize,
     kernel: Option<Arc<Kernel>>,
     guard: Option<Guard>,
-    state: Mutex<State>,
-}
-
-struct State {
-    /// A post takes it while it runs.
-    plan: Option<Box<Plan>>,
-    last_post: LastPost,
-}
-
-enum LastPost {
-    NotPosted,
-    /// Another thread is in `post`, waiting for an exporter.
-    Posting,
-    InFlight(PooledTracker),
-    Done,
-    Failed(Box<Error>),
-}
-
-impl LastPost {
-    #[inline]
-    fn poll(&mut self) -> Result<bool> {
-        self.poll_with(None)
-    }
-
-    #[inline(always)]
-    fn poll_with(&mut self, patience: Option<Duration>) -> Result<bool> {
-        if let Self::InFlight(tracker) = self {
-            let Some(outcome) = tracker.poll(patience) else { return Ok(false) };
-            *self = outcome.map_or_else(Self::Failed, |()| Self::Done);
-        }
-        match self {
-            Self::Done => Ok(true),
-            Self::Failed(error) => Err(Error::clone(error)),
-            Self::Posting => Ok(false),
-            _ => Err(Error::InvalidArgument("the transfer has not been posted".into())),
-        }
-    }
+    state: PolledMutex<State>,
 }
 
 impl Transfer {
@@ -162,7 +93,7 @@ impl Transfer {
     /// # Safety
     /// Whenever the transfer is in flight, the local ranges must be allocated, and for a read, be the
     /// caller's to write. [`Transfer::keep_alive`] can see to the first.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn prepare<K: Borrow<RemoteKey>>(
         cache: &RegionCache,
         op: Op,
@@ -171,17 +102,17 @@ impl Transfer {
         blocks: impl IntoIterator<Item = impl Borrow<Block>>,
     ) -> Result<Self> {
         runtime::check()?;
-        let blocks = blocks.into_iter().map(|block| *block.borrow());
+        let blocks = blocks.into_iter();
         let mut plan =
             spare::take(op, blocks.size_hint().1.map(|n| n.saturating_mul(spare::BLOCK_BYTES)));
         plan.add_blocks((cache, device), keys, blocks)?;
         Self::of(cache, device, plan)
     }
 
-    #[inline]
+    #[inline(always)]
     fn of(cache: &RegionCache, device: usize, mut plan: Box<Plan>) -> Result<Self> {
         let (op, kernel) = (plan.op, CopyMethod::Auto.kernel_for(&mut plan, device)?);
-        let state = Mutex::new(State { plan: Some(plan), last_post: LastPost::NotPosted });
+        let state = PolledMutex::new(State { plan: Some(plan), last_post: LastPost::NotPosted });
         Ok(Self { cache: cache.retain(), op, device, kernel, guard: None, state })
     }
 
@@ -244,91 +175,6 @@ impl Transfer {
         let keys = state.plan.iter().flat_map(|plan| plan.keys());
         keys.filter(|key| !self.cache.contains(key, self.device)).cloned().collect()
     }
-
-    /// Leases the keys anew, following any mapping that has moved, and queues the copies.
-    ///
-    /// Fails with [`Error::InFlight`] until the last post is over. If the driver fails midway, some
-    /// copies may run; [`Transfer::wait`] then gives the same error once they are over.
-    pub fn post(&self, post: Post) -> Result<()> {
-        runtime::check_not_forked()?;
-        let mut state = self.state.lock();
-        // The caller may know from a stream that it is over, just as the poller is finding that out.
-        let patience = Some(Duration::from_secs(1));
-        let is_busy = matches!(state.last_post, LastPost::InFlight(_))
-            && matches!(state.last_post.poll_with(patience), Ok(false));
-        let Some(mut plan) = state.plan.take_if(|_| !is_busy) else {
-            return runtime::check().and(Err(Error::InFlight));
-        };
-        // The errors are boxed, so that success is passed on in registers.
-        let mut commit = || -> Result<_, Box<Error>> {
-            runtime::check()?;
-            let tracker = PooledTracker::new(self.device)?;
-            let mut submission = tracker.begin();
-            let mut leases = std::mem::take(&mut submission.resources.leases);
-            let mapper = (&*self.cache, self.device);
-            plan.lease(mapper, &mut leases, |keys| {
-                unlocked(&mut state, &mut submission, || lease_first(mapper, keys, Deadline::NEVER))
-            })?;
-            if leases.iter().any(Mapping::needs_check) || !plan.locals.mappings.is_empty() {
-                let check = || plan.touched(self.device)?.make_current(&leases, post.deadline());
-                unlocked(&mut state, &mut submission, check)?;
-            }
-            plan.locals.check_still_mapped()?;
-            submission.resources.leases = leases;
-            submission.resources.guard.clone_from(&self.guard);
-            let work = plan.work(self.kernel.is_some())?;
-            // SAFETY: `prepare` has its caller's promise, and `kernel_for` has checked the reach.
-            unsafe { post.submit(&mut submission, work, self.kernel.as_ref()) }?;
-            let queued = submission.commit_watched().map_err(Box::new);
-            Ok((tracker, queued))
-        };
-        let outcome;
-        (state.last_post, outcome) = match commit() {
-            Ok((tracker, queued)) => (LastPost::InFlight(tracker), queued),
-            // So that a wait cannot take the last post's success for this one's.
-            Err(error) => (LastPost::Failed(error.clone()), Err(error)),
-        };
-        state.plan = Some(plan);
-        outcome.map_err(|error| *error)
-    }
-
-    /// Whether the last post is over, or its error if it failed. Never waits for the GPU.
-    #[inline]
-    pub fn poll(&self) -> Result<bool> {
-        runtime::check_not_forked()?;
-        // A thread that keeps the lock may be stuck in the driver.
-        self.state
-            .try_lock_for(Duration::from_millis(1))
-            .map_or(Ok(false), |mut s| s.last_post.poll())
-    }
-
-    /// Waits for the last post. After [`Error::Timeout`] it is still in flight, and may be waited for
-    /// again. A transfer whose exporter has died ends with [`Error::PeerGone`].
-    #[inline]
-    pub fn wait(&self, timeout: Duration) -> Result<()> {
-        post::wait_for(timeout, || self.poll())
-    }
-
-    /// Makes work queued on `stream` from now on wait for the last post. The host does not wait.
-    pub fn hold_back(&self, stream: &impl AsStream) -> Result<()> {
-        runtime::check()?;
-        match &mut self.state.lock().last_post {
-            LastPost::InFlight(tracker) => tracker.hold_back(stream.as_stream()),
-            LastPost::Posting => Err(Error::InFlight),
-            other => other.poll().map(drop),
-        }
-    }
-}
-
-/// Runs a step of a post that waits for an exporter. Other threads get both locks meanwhile.
-#[cold]
-fn unlocked<T>(
-    state: &mut MutexGuard<State>,
-    submission: &mut Submission,
-    step: impl FnOnce() -> T,
-) -> T {
-    state.last_post = LastPost::Posting;
-    MutexGuard::unlocked(&mut submission.resources, || MutexGuard::unlocked(state, step))
 }
 
 impl Drop for Transfer {

@@ -24,7 +24,7 @@ impl Plan {
         &mut self,
         mapper: Mapper,
         keys: &[K],
-        blocks: impl Iterator<Item = Block>,
+        blocks: impl Iterator<Item = impl Borrow<Block>>,
     ) -> Result<()> {
         let expected = blocks.size_hint().0;
         Error::check_limit("blocks", expected, MAX_BLOCKS)?;
@@ -36,11 +36,12 @@ impl Plan {
         let mut next = (0, 0, 0);
         // Unlike a `for`, this runs nested iterators as nested loops.
         blocks.into_iter().try_for_each(|block| {
+            let block = block.borrow();
             let bounds = match self.bounds.get(block.key_index as usize) {
-                Some(bounds) if bounds.holds(&block) => bounds,
+                Some(bounds) if bounds.holds(block) => bounds,
                 _ => {
                     let key = keys.get(block.key_index as usize).map(K::borrow);
-                    if !self.check_slowly(mapper, key, &block, index, &mut next.0)? {
+                    if !self.check_slowly(mapper, key, block, index, &mut next.0)? {
                         index += 1;
                         return Error::check_limit("blocks", index, MAX_BLOCKS);
                     }

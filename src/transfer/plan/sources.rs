@@ -24,10 +24,13 @@ impl Plan {
     /// Whether some key is mapped within the local memory.
     #[inline(always)]
     pub(super) fn shares_memory_with(&self, locals: &Locals) -> bool {
-        self.used.iter().any(|(index, key)| {
+        for (index, key) in &self.used {
             let base = self.bounds[*index as usize].base;
-            locals.overlaps(base..base + key.len)
-        })
+            if locals.overlaps(base..base + key.len) {
+                return true;
+            }
+        }
+        false
     }
 
     #[cold]
