@@ -25,7 +25,7 @@ pub use release::drop_after;
 pub use submission::{PooledTracker, Submission};
 
 use crate::cache::Closer;
-use crate::ctx::{Context, GpuEvent, OwnedStream, RelaxedCapture};
+use crate::ctx::{GpuEvent, OwnedStream, RelaxedCapture};
 use crate::driver;
 use crate::monitor::alarm::Sleeper;
 use crate::monitor::slot::{Class, OwnedSlot};
@@ -44,11 +44,14 @@ pub type KernelResources = Option<[Arc<dyn Send + Sync>; 2]>;
 pub type Outcome = Result<(), Box<Error>>;
 
 pub struct Tracker {
-    pub event: GpuEvent,
+    device: usize,
     /// Set and cleared under the lock, so that it can be read while a driver call holds that.
     in_flight: AtomicBool,
     /// Its owner was dropped while it was in flight, so the poller returns it to the pool.
     abandoned: AtomicBool,
+    /// Whether it is some thread's spare now, and whether it has been one since it left the pool.
+    is_spare: AtomicBool,
+    has_been_spare: AtomicBool,
     /// Its index in the poller's list, guarded by that list's lock.
     list_index: AtomicUsize,
     resources: PolledMutex<Resources>,
@@ -69,6 +72,8 @@ pub struct Resources {
     /// Told whether the work succeeded. It must not block.
     callback: Option<Box<dyn FnOnce(bool) + Send>>,
     pub kernel: KernelResources,
+    /// Missing only before the first use, and in a spare.
+    event: Option<GpuEvent>,
     stream: Option<Arc<OwnedStream>>,
     /// The event could not be recorded, so only an idle stream shows that the work is over.
     unmarked: bool,
@@ -79,15 +84,17 @@ pub struct Resources {
 }
 
 impl Tracker {
-    fn new(context: &Arc<Context>) -> Result<Self> {
-        Ok(Self {
-            event: GpuEvent::new(context, false)?,
+    fn new(device: usize) -> Self {
+        Self {
+            device,
             in_flight: AtomicBool::new(false),
             abandoned: AtomicBool::new(false),
+            is_spare: AtomicBool::new(false),
+            has_been_spare: AtomicBool::new(false),
             list_index: AtomicUsize::new(0),
             resources: PolledMutex::default(),
             slot: OwnedSlot::new(Class::Other),
-        })
+        }
     }
 
     /// Completes the tracker if its work is done. Once it is complete, says how that work went.
@@ -108,7 +115,11 @@ impl Tracker {
         if !self.in_flight.load(Acquire) {
             return Some(resources.outcome());
         }
-        if !self.is_over(&mut resources) {
+        if !by_owner {
+            // After a reset the event is gone, and must not be asked.
+            resources.event().context.was_reset();
+        }
+        if !resources.is_over() {
             return None;
         }
         resources.end_leases(closer);
@@ -129,44 +140,51 @@ impl Tracker {
             if runtime::is_exiting() {
                 std::mem::forget(guard)
             } else {
-                Queue::Drop(self.event.context.ordinal).run(|| drop(guard))
+                Queue::Drop(self.device).run(|| drop(guard))
             }
         }
         Some(outcome)
     }
+}
+
+impl Resources {
+    #[inline(always)]
+    pub fn event(&self) -> &GpuEvent {
+        self.event.as_ref().expect("`begin` has made the event")
+    }
 
     /// Whether the GPU is done with the memory. An error becomes the tracker's outcome.
     #[inline(always)]
-    fn is_over(&self, resources: &mut Resources) -> bool {
-        match self.is_done(resources) {
+    fn is_over(&mut self) -> bool {
+        match self.is_done() {
             Ok(done) => done,
             Err(Error::ShutDown) => false,
             Err(error) => {
                 // Any other error says nothing of whether the GPU still uses the memory.
                 let is_over = error.driver_code().is_none_or(|code| code.ends_the_context());
-                resources.failure.get_or_insert(error);
+                self.failure.get_or_insert(error);
                 is_over
             }
         }
     }
 
     #[inline(always)]
-    fn is_done(&self, resources: &Resources) -> Result<bool> {
-        if self.event.context.is_forgotten() {
+    fn is_done(&self) -> Result<bool> {
+        if self.event().context.is_forgotten() {
             return Err(Error::Driver {
                 call: "cuEventQuery",
                 code: crate::DriverCode::CONTEXT_IS_DESTROYED,
             });
         }
-        let _relaxed = RelaxedCapture::new()?;
-        match &resources.stream {
-            Some(stream) if resources.unmarked => driver::stream_is_done(stream.raw),
-            _ => driver::event_is_done(self.event.raw),
-        }
+        RelaxedCapture::during(
+            #[inline(always)]
+            || match &self.stream {
+                Some(stream) if self.unmarked => driver::stream_is_done(stream.raw),
+                _ => driver::event_is_done(self.event().raw),
+            },
+        )
     }
-}
 
-impl Resources {
     #[inline(always)]
     fn outcome(&self) -> Outcome {
         self.failure.as_ref().map_or(Ok(()), |error| Err(Box::new(error.clone())))
@@ -174,7 +192,9 @@ impl Resources {
 
     #[inline(always)]
     fn end_leases(&mut self, closer: Closer) {
-        self.kernel = None;
+        if self.kernel.is_some() {
+            self.kernel = None;
+        }
         while let Some(lease) = self.leases.pop() {
             // A copy from or to a dead exporter's memory ends well, and means nothing.
             if let Err(error) = lease.check_exporter_lives() {

@@ -95,12 +95,10 @@ fn run() {
 
 /// Polls a tracker, and takes it off the list if it is complete. Says whether it was.
 fn visit(tracker: Arc<Tracker>) -> bool {
-    if tracker.in_flight.load(Acquire) {
-        // After a reset the event is gone, and must not be asked.
-        tracker.event.context.was_reset();
-        if tracker.try_complete(false, Closer::Background, None).is_none() {
-            return false;
-        }
+    if tracker.in_flight.load(Acquire)
+        && tracker.try_complete(false, Closer::Background, None).is_none()
+    {
+        return false;
     }
     let Some(mut resources) =
         tracker.resources.try_lock().filter(|_| !tracker.in_flight.load(Acquire))

@@ -4,9 +4,9 @@ use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 
-use super::{Tracker, spare};
+use super::{Resources, Tracker, spare};
 use crate::cleanup::{self, Teardown};
-use crate::ctx::{Context, OwnedStream};
+use crate::ctx::{Context, GpuEvent, OwnedStream};
 use crate::monitor::wait::Deadline;
 use crate::{Result, runtime};
 
@@ -33,27 +33,29 @@ fn of(pools: &mut Vec<DevicePool>, device: usize) -> &mut DevicePool {
 }
 
 #[inline(always)]
-pub fn take(device: usize) -> Result<Arc<Tracker>> {
+pub fn take(device: usize) -> Arc<Tracker> {
     match spare::take() {
-        Some(tracker)
-            if tracker.event.context.ordinal == device && !tracker.event.context.is_forgotten() =>
-        {
-            Ok(tracker)
-        }
+        Some(tracker) if tracker.device == device => tracker,
         other => take_from_pool(device, other),
     }
 }
 
 #[inline(never)]
-fn take_from_pool(device: usize, unfit: Option<Arc<Tracker>>) -> Result<Arc<Tracker>> {
+fn take_from_pool(device: usize, unfit: Option<Arc<Tracker>>) -> Arc<Tracker> {
     unfit.into_iter().for_each(put_back);
     let free = POOLS.lock().get_mut(device).and_then(|pool| pool.free.pop());
-    match free {
-        Some(tracker) if !tracker.event.context.is_forgotten() => return Ok(tracker),
-        Some(_) => forget(Some(device)),
-        None => {}
+    free.unwrap_or_else(|| Arc::new(Tracker::new(device)))
+}
+
+/// Gives a tracker its first event, or one in place of an event that has been taken or reset.
+#[cold]
+pub fn renew_event(device: usize, resources: &mut Resources) -> Result<()> {
+    resources.stream = None;
+    if resources.event.take().is_some() {
+        forget(Some(device));
     }
-    Tracker::new(&Context::of(device)?).map(Arc::new)
+    resources.event = Some(GpuEvent::new(&Context::of(device)?, false)?);
+    Ok(())
 }
 
 /// Like [`put_back`], but this thread's next [`take`] finds the tracker without the pool's lock.
@@ -64,14 +66,22 @@ pub fn keep_as_spare(tracker: Arc<Tracker>) {
     }
     // Teardown has emptied the spares. One that is kept just as it does so is left to the driver.
     if runtime::is_shut_down() {
-        spare::take();
+        spare::take().into_iter().for_each(put_back);
     }
 }
 
+#[inline(never)]
 pub fn put_back(tracker: Arc<Tracker>) {
-    tracker.resources.lock().stream = None;
+    spare::make_unknown(&tracker);
+    let mut resources = tracker.resources.lock();
+    resources.stream = None;
+    // Its device may not even exist.
+    if resources.event.is_none() {
+        return;
+    }
+    drop(resources);
     let mut pools = POOLS.lock();
-    let free = &mut of(&mut pools, tracker.event.context.ordinal).free;
+    let free = &mut of(&mut pools, tracker.device).free;
     // A tracker that is not kept is destroyed on return, after the unlock.
     if free.len() < MAX_FREE && !runtime::is_shut_down() {
         free.push(tracker);
@@ -103,7 +113,7 @@ pub fn stream(context: &Arc<Context>) -> Result<Arc<OwnedStream>> {
             return Ok(stream);
         }
         // Idle threads' spares keep their streams.
-        spare::take_all().into_iter().for_each(put_back);
+        spare::take_from_each(Some(context.ordinal), |spare| spare.stream.take());
         return Ok(least_used(context).unwrap_or(stream));
     }
     let stream = Arc::new(OwnedStream::new(context)?);
@@ -116,7 +126,7 @@ pub fn stream(context: &Arc<Context>) -> Result<Arc<OwnedStream>> {
 
 /// Destroys the free trackers and streams of one device, or of all.
 fn forget(device: Option<usize>) {
-    spare::take_all().into_iter().for_each(put_back);
+    spare::take_from_each(device, |spare| (spare.stream.take(), spare.event.take()));
     let mut pools = POOLS.lock();
     let chosen = pools.iter_mut().enumerate().filter(|(i, _)| device.is_none_or(|d| d == *i));
     let emptied: Vec<_> = chosen.map(|(_, pool)| std::mem::take(pool)).collect();

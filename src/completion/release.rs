@@ -55,14 +55,12 @@ fn keep_until<T>(
         std::mem::forget(memory);
         return Ok(());
     }
-    let tracker = match PooledTracker::new(device) {
-        Ok(tracker) => tracker,
+    let tracker = PooledTracker::new(device);
+    let mut submission = match tracker.begin().and_then(|mut it| mark(&mut it, stream).map(|()| it))
+    {
+        Ok(marked) => marked,
         Err(error) => return Err((memory, error)),
     };
-    let mut submission = tracker.begin();
-    if let Err(error) = mark(&mut submission, stream) {
-        return Err((memory, error));
-    }
     store(&mut submission.resources, memory);
     submission.commit();
     Ok(())
@@ -70,14 +68,14 @@ fn keep_until<T>(
 
 /// Records the tracker's event after the work now queued on `stream`.
 pub fn mark(submission: &mut Submission, stream: Stream) -> Result<()> {
-    let event = submission.event();
-    let _current = Current::new(event.context.raw)?;
-    if stream.context()? == event.context.raw {
-        return driver::event_record(event.raw, stream.raw());
+    let (event, context) = (submission.event().raw, submission.event().context.raw);
+    let _current = Current::new(context)?;
+    if stream.context()? == context {
+        return driver::event_record(event, stream.raw());
     }
     let own = submission.stream()?;
-    event.order(stream, own)?;
-    driver::event_record(event.raw, own)
+    submission.event().order(stream, own)?;
+    driver::event_record(event, own)
 }
 
 /// With no event to ask, `memory` is dropped only if the stream can be waited for.

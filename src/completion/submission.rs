@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::Waker;
 use std::time::Duration;
 
-use super::{Guard, Outcome, PolledGuard, Resources, Tracker, poller, pool};
+use super::{Guard, KernelResources, Outcome, PolledGuard, Resources, Tracker, poller, pool};
 use crate::cache::Closer;
-use crate::ctx::{GpuEvent, Stream};
+use crate::ctx::{Context, GpuEvent, Stream};
 use crate::driver::{self, RawStream};
 use crate::monitor::alarm::Sleeper;
 use crate::{Mapping, PeerId, Result, runtime};
@@ -17,23 +17,26 @@ pub struct PooledTracker(Option<Arc<Tracker>>);
 
 impl PooledTracker {
     #[inline(always)]
-    pub fn new(device: usize) -> Result<Self> {
-        pool::take(device).map(|tracker| Self(Some(tracker)))
+    pub fn new(device: usize) -> Self {
+        Self(Some(pool::take(device)))
     }
 
     #[inline]
-    pub fn tracker(&self) -> &Arc<Tracker> {
+    fn tracker(&self) -> &Arc<Tracker> {
         self.0.as_ref().expect("only `drop` takes the tracker")
     }
 
     /// Locks a tracker that is not in flight, to give it new work.
     #[inline(always)]
-    pub fn begin(&self) -> Submission<'_> {
+    pub fn begin(&self) -> Result<Submission<'_>> {
         let tracker = self.tracker();
         let mut resources = tracker.resources.lock();
+        if resources.event.as_ref().is_none_or(|event| event.context.is_forgotten()) {
+            pool::renew_event(tracker.device, &mut resources)?;
+        }
         resources.failure = None;
         resources.unmarked = false;
-        Submission { tracker, resources }
+        Ok(Submission { tracker, resources })
     }
 
     /// `None` while the GPU works. After that, how it went. If another thread is asking the driver,
@@ -52,9 +55,9 @@ impl PooledTracker {
     /// Makes `stream` wait for the work. Fails if the work is known to have failed, since the
     /// event may then stand for only part of the work.
     pub fn hold_back(&self, stream: Stream) -> Result<()> {
-        let tracker = self.tracker();
-        tracker.event.hold_back(stream)?;
-        tracker.resources.lock().outcome().map_err(|error| *error)
+        let resources = self.tracker().resources.lock();
+        resources.event().hold_back(stream)?;
+        resources.outcome().map_err(|error| *error)
     }
 
     /// Replaces the guard of a tracker that is in flight.
@@ -101,18 +104,27 @@ pub struct Submission<'a> {
     pub resources: PolledGuard<'a, Resources>,
 }
 
-impl<'a> Submission<'a> {
-    #[inline]
-    pub fn event(&self) -> &'a GpuEvent {
-        &self.tracker.event
+impl Submission<'_> {
+    #[inline(always)]
+    pub fn event(&self) -> &GpuEvent {
+        self.resources.event()
+    }
+
+    /// The event's context, and the place for what a launch needs.
+    pub fn for_kernel(&mut self) -> (&Arc<Context>, &mut KernelResources) {
+        let Resources { event, kernel, .. } = &mut *self.resources;
+        (&event.as_ref().expect("`begin` has made the event").context, kernel)
     }
 
     /// A stream for the tracker's work, which others use too only if all streams are busy.
-    #[inline]
+    #[inline(always)]
     pub fn stream(&mut self) -> Result<RawStream> {
         Ok(match &self.resources.stream {
             Some(stream) if !pool::is_shared(stream) => stream.raw,
-            _ => self.resources.stream.insert(pool::stream(&self.tracker.event.context)?).raw,
+            _ => {
+                let stream = pool::stream(&self.event().context)?;
+                self.resources.stream.insert(stream).raw
+            }
         })
     }
 
@@ -123,20 +135,21 @@ impl<'a> Submission<'a> {
         let Some(earlier) = earlier.filter(|earlier| earlier.in_flight.load(Acquire)) else {
             return self.stream();
         };
-        if earlier.event.context.id == self.event().context.id
-            && let Some(stream) = earlier.resources.lock().stream.clone()
+        let earlier = earlier.resources.lock();
+        if earlier.event().context.id == self.event().context.id
+            && let Some(stream) = &earlier.stream
         {
-            return Ok(self.resources.stream.insert(stream).raw);
+            return Ok(self.resources.stream.insert(stream.clone()).raw);
         }
         let stream = self.stream()?;
-        driver::stream_wait(stream, earlier.event.raw).map(|()| stream)
+        driver::stream_wait(stream, earlier.event().raw).map(|()| stream)
     }
 
     /// Marks the end of the copies on the tracker's own stream. Even if `queued` is an error some of
     /// them may run, so the submission must still be committed.
     #[inline(always)]
     pub fn mark(&mut self, stream: RawStream, queued: Result<()>) {
-        let marked = driver::event_record(self.tracker.event.raw, stream);
+        let marked = driver::event_record(self.event().raw, stream);
         self.resources.unmarked = marked.is_err();
         if queued.is_err() || marked.is_err() {
             // The caller hears of the error, so no event repeats it.
@@ -149,7 +162,7 @@ impl<'a> Submission<'a> {
     #[inline(always)]
     pub fn spin_until_done(&mut self, polls: usize) -> Option<Outcome> {
         for _ in 0..polls {
-            if self.tracker.is_over(&mut self.resources) {
+            if self.resources.is_over() {
                 self.resources.end_leases(Closer::Caller);
                 self.resources.announce();
                 return Some(self.resources.outcome());
@@ -186,9 +199,19 @@ impl<'a> Submission<'a> {
 impl Drop for Submission<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if !self.tracker.in_flight.load(Acquire) {
-            self.resources.leases.clear();
-            (self.resources.guard, self.resources.note, self.resources.tag) = (None, None, None);
+        let Resources { leases, guard, note, tag, .. } = &*self.resources;
+        if !self.tracker.in_flight.load(Acquire)
+            && (!leases.is_empty() || guard.is_some() || note.is_some() || tag.is_some())
+        {
+            self.resources.release_unused();
         }
+    }
+}
+
+impl Resources {
+    #[cold]
+    fn release_unused(&mut self) {
+        self.leases.clear();
+        (self.guard, self.note, self.tag) = (None, None, None);
     }
 }

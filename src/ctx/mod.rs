@@ -8,6 +8,7 @@ mod marks;
 mod stream;
 
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
@@ -208,15 +209,34 @@ impl RelaxedCapture {
         let relax = || driver::exchange_capture_mode(Self::MODE);
         Ok(Self { before: relax().or_else(|_| relax())?, thread_bound: PhantomData })
     }
+
+    /// Makes one call in this mode. Unlike a drop, this is always inlined.
+    #[inline(always)]
+    pub fn during<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let relaxed = ManuallyDrop::new(Self::new()?);
+        let result = call();
+        relaxed.restore();
+        result
+    }
+
+    #[inline(always)]
+    fn restore(&self) {
+        #[cold]
+        #[inline(never)]
+        fn try_again(mode: i32) {
+            let restore = || driver::exchange_capture_mode(mode).map(drop);
+            driver::release("the thread's capture mode", restore);
+        }
+        if self.before != Self::MODE && driver::exchange_capture_mode(self.before).is_err() {
+            try_again(self.before);
+        }
+    }
 }
 
 impl Drop for RelaxedCapture {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
-        let restore = || driver::exchange_capture_mode(self.before).map(drop);
-        if self.before != Self::MODE && restore().is_err() {
-            driver::release("the thread's capture mode", restore);
-        }
+        self.restore();
     }
 }
 

@@ -275,7 +275,9 @@ pub(crate) fn push<T>(list: &mut Vec<T>, item: T) -> Result<()> {
 /// Like [`push`], for a large item on a hot path: it is made in its place, and not copied there.
 #[inline(always)]
 pub(crate) fn push_with<T>(list: &mut Vec<T>, make: impl FnOnce() -> Result<T>) -> Result<()> {
-    list.try_reserve(1).map_err(Error::no_memory)?;
+    if list.len() == list.capacity() {
+        list.try_reserve(1).map_err(Error::no_memory)?;
+    }
     let (len, place) = (list.len(), &mut list.spare_capacity_mut()[0]);
     place.write(make()?);
     // SAFETY: the item after the last has just been written.

@@ -68,8 +68,8 @@ impl Transfer {
         };
         let mut commit = || -> Result<_, Box<Error>> {
             runtime::check()?;
-            let tracker = PooledTracker::new(self.device)?;
-            let mut submission = tracker.begin();
+            let tracker = PooledTracker::new(self.device);
+            let mut submission = tracker.begin()?;
             let mut leases = std::mem::take(&mut submission.resources.leases);
             let mapper = (&*self.cache, self.device);
             plan.lease(mapper, &mut leases, |keys| {
@@ -80,8 +80,11 @@ impl Transfer {
                 unlocked(&mut state, &mut submission, check)?;
             }
             plan.locals.check_still_mapped()?;
-            submission.resources.leases = leases;
-            submission.resources.guard.clone_from(&self.guard);
+            // What is there is empty, and owns no memory.
+            std::mem::forget(std::mem::replace(&mut submission.resources.leases, leases));
+            if self.guard.is_some() {
+                submission.resources.guard.clone_from(&self.guard);
+            }
             let work = plan.work(self.kernel.is_some())?;
             // SAFETY: `prepare` has its caller's promise, and `kernel_for` has checked the reach.
             unsafe { post.submit(&mut submission, work, self.kernel.as_ref()) }?;

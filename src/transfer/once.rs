@@ -83,8 +83,8 @@ impl RegionCache {
         }
         let (dst, src) = op.order([local_ptr], [mapping.ptr()]);
         let copies = Copies { dsts: &dst[..count], srcs: &src[..count], lens: &[key.len][..count] };
-        let tracker = PooledTracker::new(device)?;
-        let mut submission = tracker.begin();
+        let tracker = PooledTracker::new(device);
+        let mut submission = tracker.begin()?;
         submission.resources.leases.push(mapping);
         // SAFETY: the caller's promise.
         unsafe { post.submit(&mut submission, copies.into(), None) }?;

@@ -10,7 +10,7 @@ use crate::completion::Submission;
 use crate::ctx::{AsStream, Current, RelaxedCapture, Stream};
 use crate::driver;
 use crate::monitor::wait::{Deadline, Wait};
-use crate::{Events, IpcEvent, Milestone, Notifier, PeerId, Result};
+use crate::{Events, IpcEvent, Mapping, Milestone, Notifier, PeerId, Result};
 
 /// When a transfer starts, and who hears of its end.
 #[derive(Clone, Copy)]
@@ -94,20 +94,21 @@ impl<'a> Post<'a> {
             Events::global()?;
             submission.resources.tag = self.tag;
         }
-        let own = submission.event();
-        let kernel = kernel.filter(|kernel| kernel.context.id == own.context.id);
+        let kernel = kernel.filter(|kernel| kernel.context.id == submission.event().context.id);
         if kernel.is_none() && !work.strided.list.is_empty() {
             engine::check_count(engine::count_strided(work.strided))?;
         }
         let stream = submission.stream()?;
-        let _current = Current::new(own.context.raw)?;
+        let _current = Current::new(submission.event().context.raw)?;
         if let Some(leader) = self.stream {
-            own.order(leader, stream)?;
+            submission.event().order(leader, stream)?;
         }
         for milestone in self.milestones {
             driver::stream_wait(stream, milestone.event())?;
         }
         if let Some(event) = self.event {
+            // The driver never ends a wait for a record that a dead process had yet to reach.
+            submission.resources.leases.iter().try_for_each(Mapping::check_exporter_lives)?;
             driver::stream_wait(stream, event.event()?.raw)?;
         }
         // SAFETY: the tracker holds the remote ranges, the table and the kernel; the rest is the

@@ -35,15 +35,16 @@ fn is_small(plan: &Plan) -> bool {
 }
 
 /// An empty plan. A small transfer does not get a large one, which it would keep from other uses.
-#[inline]
+#[inline(always)]
 pub fn take(op: Op, most_bytes: Option<usize>) -> Box<Plan> {
-    let spare = match most_bytes {
-        Some(..=SMALL_BYTES) => {
-            swap_own(None).or_else(|| SHARED.lock().pop_if(|plan| is_small(plan)))
-        }
-        _ => SHARED.lock().pop().or_else(|| swap_own(None)),
-    };
-    let mut plan = spare.unwrap_or_else(Plan::new);
+    #[inline(never)]
+    fn from_shared(wants_small: bool) -> Box<Plan> {
+        let shared = SHARED.lock().pop_if(|plan| !wants_small || is_small(plan));
+        shared.or_else(|| swap_own(None)).unwrap_or_else(Plan::new)
+    }
+    let wants_small = matches!(most_bytes, Some(..=SMALL_BYTES));
+    let own = if wants_small { swap_own(None) } else { None };
+    let mut plan = own.unwrap_or_else(|| from_shared(wants_small));
     plan.op = op;
     plan
 }

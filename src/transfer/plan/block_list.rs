@@ -28,7 +28,7 @@ impl Plan {
     ) -> Result<()> {
         let expected = blocks.size_hint().0;
         Error::check_limit("blocks", expected, MAX_BLOCKS)?;
-        self.grow(expected)?;
+        self.reserve(expected)?;
         self.bounds.try_reserve(keys.len()).map_err(Error::no_memory)?;
         self.bounds.resize(keys.len(), Bounds::default());
         let (mut index, mut count) = (0, 0);
@@ -54,9 +54,9 @@ impl Plan {
                 self.lens[count - 1] += block.len;
             } else {
                 if count >= self.lens.len() {
-                    self.grow((2 * count).clamp(16, MAX_BLOCKS + 1))?;
+                    self.reserve((2 * count).clamp(16, MAX_BLOCKS + 1))?;
                 }
-                // SAFETY: `grow` keeps the columns at one length, which is above `count`.
+                // SAFETY: `reserve` keeps the columns at one length, which is above `count`.
                 unsafe {
                     *self.local.get_unchecked_mut(count) = start.0;
                     *self.remote.get_unchecked_mut(count) = start.1;
@@ -79,7 +79,7 @@ impl Plan {
         {
             return Err(self.refuse(conflict, index));
         }
-        self.trim_overwritten()
+        if count < 2 { Ok(()) } else { self.trim_overwritten() }
     }
 
     /// `total` is the number of blocks.

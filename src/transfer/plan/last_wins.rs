@@ -9,11 +9,7 @@ use crate::{Error, Result};
 
 impl Plan {
     /// Trims the blocks until no two destinations overlap.
-    #[inline]
     pub(super) fn trim_overwritten(&mut self) -> Result<()> {
-        if self.count < 2 {
-            return Ok(());
-        }
         self.place_destinations()?;
         let lens = self.lens[..self.count].iter().copied();
         let dsts = self.op.order(&self.local, &self.remote).0[..self.count].iter().copied();
@@ -56,7 +52,7 @@ impl Plan {
                 self.lens[row] = 0;
             }
         }
-        self.grow(self.count + parts.len())?;
+        self.reserve(self.count + parts.len())?;
         for (row, offset, len) in parts {
             let (local, remote) = (self.local[row] + offset, self.remote[row] + offset);
             self.set_row(self.count, (local, remote, len), self.labels[row]);

@@ -142,7 +142,7 @@ impl Plan {
     #[inline]
     pub fn add_block(&mut self, start: Pair, len: u64, label: Label) -> Result<()> {
         if self.count == self.lens.len() {
-            self.grow((2 * self.count).max(16))?;
+            self.reserve((2 * self.count).max(16))?;
         }
         let (local, remote) = self.op.order(start.dst, start.src);
         self.set_row(self.count, (local, remote, len), label);
@@ -181,18 +181,22 @@ impl Plan {
         push(&mut self.strided.list, Descriptor { first, label, pattern, stages_after: 0 })
     }
 
-    #[inline]
+    /// Makes the columns at least this long.
+    #[inline(always)]
+    fn reserve(&mut self, len: usize) -> Result<()> {
+        if len > self.lens.len() { self.grow(len) } else { Ok(()) }
+    }
+
+    #[cold]
     fn grow(&mut self, len: usize) -> Result<()> {
-        if let Some(more @ 1..) = len.checked_sub(self.lens.len()) {
-            self.labels.try_reserve_exact(more).map_err(Error::no_memory)?;
-            let mut columns = [&mut self.local, &mut self.remote, &mut self.lens];
-            columns
-                .iter_mut()
-                .try_for_each(|column| column.try_reserve_exact(more))
-                .map_err(Error::no_memory)?;
-            columns.iter_mut().for_each(|column| column.resize(len, 0));
-            self.labels.resize(len, Label::default());
+        let more = len - self.lens.len();
+        self.labels.try_reserve_exact(more).map_err(Error::no_memory)?;
+        let mut columns = [&mut self.local, &mut self.remote, &mut self.lens];
+        for column in &mut columns {
+            column.try_reserve_exact(more).map_err(Error::no_memory)?;
         }
+        columns.iter_mut().for_each(|column| column.resize(len, 0));
+        self.labels.resize(len, Label::default());
         Ok(())
     }
 

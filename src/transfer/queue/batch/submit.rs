@@ -54,10 +54,9 @@ impl Batch {
         earlier: Option<&PooledTracker>,
         Columns { local, mapped, remote, lens, launcher }: &mut Columns,
     ) -> Result<()> {
-        let tracker = PooledTracker::new(device)?;
-        let mut submission = tracker.begin();
-        let context = &submission.event().context;
-        let _current = Current::new(context.raw)?;
+        let tracker = PooledTracker::new(device);
+        let mut submission = tracker.begin()?;
+        let _current = Current::new(submission.event().context.raw)?;
         let stream = submission.stream_after(earlier)?;
         submission.resources.leases.append(&mut self.leases);
         let (dsts, srcs) = op.order(&local[..], &mapped[..]);
@@ -69,7 +68,7 @@ impl Batch {
             is_own || overlap::any(spans).unwrap_or(true)
         };
         let copies = Copies { dsts, srcs, lens };
-        let (all, keep) = (0..lens.len(), &mut submission.resources.kernel);
+        let (all, (context, keep)) = (0..lens.len(), submission.for_kernel());
         // SAFETY: the tracker holds the remote ranges and `keep`, and `push` has its caller's promise.
         let queued = unsafe {
             // A launch keeps no order either, and a tracker holds the table of only one.
