@@ -24,6 +24,11 @@ pub fn from_open_allocation(key: &RemoteKey, device: usize) -> Option<Loaded<Ope
     Some(loaded(key, (import, None), (registered.address, registered.len), Some(key_use)))
 }
 
+/// Whether the exporter's live table shows the key as neither ended nor suspended.
+pub fn is_live(key: &RemoteKey) -> bool {
+    key.is_watched() && KeyUse::if_live(&key.credential).is_some()
+}
+
 /// Asks for the grant that [`from_exporter`] needs, for a caller that has waited since `start`.
 pub fn ask(key: &RemoteKey, start: Instant) -> Result<Option<Asked>> {
     runtime::check()?;

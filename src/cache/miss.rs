@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::hit::cache_key;
+use super::load;
 use super::open::Opened;
 use super::store::{CacheIndex, Closer, Found, Lease, Load, Loaded, Loader};
 use super::upkeep::{self, STORE, shard};
-use super::{cache_key, load};
 use crate::monitor::wait::Deadline;
 use crate::peer::{Asked, KeyUse};
 use crate::scheduler::Queue;
@@ -47,7 +48,12 @@ fn find(
     polling: bool,
 ) -> Result<Found<Opened, KeyUse>> {
     runtime::check()?;
-    STORE.find(shard(), index, (&cache_key(key, device), key.kind), polling)
+    let find = || STORE.find(shard(), index, (&cache_key(index, key, device), key.kind), polling);
+    match find() {
+        // An earlier load's error has been kept since before the key was resumed.
+        Err(Error::Suspended) if load::is_live(key) => find(),
+        found => found,
+    }
 }
 
 /// Adds the entry, and tells whoever polls for it.
@@ -78,7 +84,7 @@ pub fn wait_for(index: &CacheIndex, key: &RemoteKey, device: usize) -> Result<Le
                 return finish(loader, (key, device), loaded);
             }
             Found::Loading(load) => {
-                await_load(key, device, &load, Deadline::NEVER, std::mem::take(&mut is_first))?
+                await_load(key, &load, Deadline::NEVER, std::mem::take(&mut is_first))?
             }
         }
     }
@@ -86,14 +92,8 @@ pub fn wait_for(index: &CacheIndex, key: &RemoteKey, device: usize) -> Result<Le
 
 /// After `Ok` the caller looks again. The first load that a call meets may have been refused before a
 /// resumption that the caller knows of, so that refusal does not count.
-pub fn await_load(
-    key: &RemoteKey,
-    device: usize,
-    load: &Load,
-    deadline: Deadline,
-    is_first: bool,
-) -> Result<()> {
-    match STORE.await_load(&cache_key(key, device), load, deadline) {
+pub fn await_load(key: &RemoteKey, load: &Load, deadline: Deadline, is_first: bool) -> Result<()> {
+    match STORE.await_load(key.exporter(), load, deadline) {
         Err(Error::Suspended) if is_first => Ok(()),
         outcome => outcome,
     }

@@ -3,6 +3,7 @@
 mod addresses;
 mod closing;
 mod current;
+mod hit;
 mod load;
 mod mapping;
 mod miss;
@@ -30,9 +31,8 @@ pub use prefetch::Prefetch;
 pub use stats::{PeerCounts, Released, Stats};
 pub(crate) use store::Closer;
 pub use store::Counts;
-use store::{CacheIndex, CacheKey, Cause, Choice};
-pub(crate) use upkeep::shard;
-use upkeep::{LEASES, STORE};
+use store::{CacheIndex, Cause, Choice};
+use upkeep::STORE;
 pub use working_set::WorkingSet;
 
 use crate::{Limits, PeerId, RemoteKey, Result, cleanup, peer, runtime};
@@ -63,11 +63,6 @@ impl Drop for Open {
             STORE.retire(Choice::Cache(self.0), Cause::Released, Closer::Caller);
         }
     }
-}
-
-#[inline(always)]
-fn cache_key(key: &RemoteKey, device: usize) -> CacheKey {
-    CacheKey::new(key.credential.issuer, key.credential.secret, device, key.is_watched())
 }
 
 impl RegionCache {
@@ -165,21 +160,12 @@ impl RegionCache {
     /// Whether a [`map`](RegionCache::map) is likely to be a hit. Takes no lease, and counts nothing.
     #[inline]
     pub fn contains(&self, key: &RemoteKey, device: usize) -> bool {
-        runtime::is_running() && store::may_hit(&self.index, &cache_key(key, device))
+        hit::is_likely(&self.index, key, device)
     }
 
     #[inline(always)]
     fn hit(&self, key: &RemoteKey, device: usize) -> Option<store::Lease> {
-        if !runtime::is_running() {
-            return None;
-        }
-        match store::hit(&LEASES, shard(), &self.index, &cache_key(key, device)) {
-            Ok(lease) => Some(lease),
-            Err(unused) => {
-                unused.inspect(|lease| upkeep::end(lease, Closer::Background));
-                None
-            }
-        }
+        hit::lease(&self.index, key, device)
     }
 
     /// Closes one exporter's idle mappings now, and its leased ones with their last lease. Its keys

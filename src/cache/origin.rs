@@ -50,7 +50,10 @@ pub fn leased_keys() -> Result<Vec<(u64, RemoteKey)>> {
     let key = |(view, flags, device, kind, credential): (super::store::View, _, _, _, _)| {
         let (address, len, gpu, flags) =
             (view.address, view.len, GpuId::of(device)?, KeyFlags::from_bits_retain(flags));
-        Ok((view.ptr, RemoteKey { credential, address, len, kind, flags, gpu, unwatched: None }))
+        Ok((
+            view.ptr,
+            RemoteKey { flags, ..RemoteKey::watched(credential, (address, len), kind, gpu) },
+        ))
     };
     leased.into_iter().map(key).collect()
 }

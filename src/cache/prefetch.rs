@@ -3,22 +3,39 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::miss::{self, Started};
-use super::store::{CacheKey, Closer, Load};
+use super::miss::{self, NewRoutes, Started};
+use super::store::{CacheIndex, Closer, Load};
 use super::upkeep::{self, STORE};
-use super::{Mapping, RegionCache, cache_key};
+use super::{Mapping, RegionCache, load};
 use crate::monitor::wait::Deadline;
-use crate::{RemoteKey, Result, runtime};
+use crate::{Error, RemoteKey, Result, runtime};
 
 /// Keys that are being mapped in the background. Dropping it ends the wait, and not the work.
 #[must_use]
 pub struct Prefetch {
     /// The last key first.
-    loads: Vec<(CacheKey, Arc<Load>)>,
+    loads: Vec<(RemoteKey, Arc<Load>)>,
+    index: Arc<CacheIndex>,
+    device: usize,
     outcome: Result<()>,
 }
 
 impl Prefetch {
+    fn start(&mut self, key: &RemoteKey, routes: &mut NewRoutes) {
+        match miss::start_with(&self.index, key, self.device, false, routes) {
+            Ok(Started::Mapped(lease)) => upkeep::end(&lease, Closer::Background),
+            Ok(Started::Loading(load)) => self.loads.push((key.clone(), load)),
+            Err(error) => self.note(Err(error)),
+        }
+    }
+
+    /// Keeps the first error.
+    fn note(&mut self, outcome: Result<()>) {
+        if self.outcome.is_ok() {
+            self.outcome = outcome;
+        }
+    }
+
     /// Waits until every key has been tried, and then returns the first error.
     ///
     /// If that takes longer than `timeout`, it returns `Ok(false)`, and may be called again.
@@ -26,23 +43,29 @@ impl Prefetch {
         runtime::check_not_forked()?;
         let deadline = Deadline::after(timeout);
         while let Some((key, load)) = self.loads.last() {
-            let waited = STORE.await_load(key, load, deadline);
-            match load.outcome() {
-                Some(outcome) if self.outcome.is_ok() => self.outcome = outcome.clone(),
-                Some(_) => {}
+            let waited = STORE.await_load(key.exporter(), load, deadline);
+            let outcome = match load.outcome() {
+                Some(outcome) => outcome.clone(),
                 None if deadline.has_passed() => return Ok(false),
                 None => return waited.map(|()| false),
+            };
+            let Some((key, _)) = self.loads.pop() else { break };
+            match outcome {
+                // The load may have been refused before a resumption that the caller knows of.
+                Err(Error::Suspended) if load::is_live(&key) => {
+                    self.start(&key, &mut NewRoutes::default())
+                }
+                outcome => self.note(outcome),
             }
-            self.loads.pop();
         }
         self.outcome.clone().map(|()| true)
     }
 
     /// The error for a caller that has given up after `timeout`: it names the exporter that the wait
     /// is for.
-    pub fn timed_out(&self, timeout: Duration) -> crate::Error {
-        let error = crate::Error::Timeout { what: "a mapping", after: timeout };
-        error.blaming(self.loads.last().map_or(crate::PeerId::NONE, |(key, _)| key.exporter))
+    pub fn timed_out(&self, timeout: Duration) -> Error {
+        let error = Error::Timeout { what: "a mapping", after: timeout };
+        error.blaming(self.loads.last().map_or(crate::PeerId::NONE, |(key, _)| key.exporter()))
     }
 }
 
@@ -53,14 +76,11 @@ impl RegionCache {
         keys: impl IntoIterator<Item = &'a RemoteKey>,
         device: usize,
     ) -> Prefetch {
-        let mut prefetch = Prefetch { loads: Vec::new(), outcome: Ok(()) };
-        let mut routes = miss::NewRoutes::default();
+        let index = self.index.clone();
+        let mut prefetch = Prefetch { loads: Vec::new(), index, device, outcome: Ok(()) };
+        let mut routes = NewRoutes::default();
         for key in keys.into_iter().filter(|key| !self.contains(key, device)) {
-            match miss::start_with(&self.index, key, device, false, &mut routes) {
-                Ok(Started::Mapped(lease)) => upkeep::end(&lease, Closer::Background),
-                Ok(Started::Loading(load)) => prefetch.loads.push((cache_key(key, device), load)),
-                Err(error) => prefetch.outcome = prefetch.outcome.and(Err(error)),
-            }
+            prefetch.start(key, &mut routes);
         }
         prefetch.loads.reverse();
         prefetch
@@ -111,7 +131,7 @@ impl RegionCache {
             match miss::start(&self.index, key, device, false)? {
                 Started::Mapped(lease) => return Mapping::new(lease, key),
                 Started::Loading(load) => {
-                    miss::await_load(key, device, &load, deadline, std::mem::take(&mut is_first))
+                    miss::await_load(key, &load, deadline, std::mem::take(&mut is_first))
                         .map_err(|error| error.blaming(key.exporter()))?
                 }
             }

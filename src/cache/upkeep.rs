@@ -105,16 +105,7 @@ impl MappingCache for Mappings {
 
     fn keep_mapping(&self, id: u64, successor: &Credential) {
         if let Some((index, kind, device)) = STORE.entry_of_grant(id) {
-            let (credential, gpu) = (*successor, GpuId::UNKNOWN);
-            let key = RemoteKey {
-                credential,
-                address: 0,
-                len: 0,
-                kind,
-                flags: Default::default(),
-                gpu,
-                unwatched: None,
-            };
+            let key = RemoteKey::watched(*successor, (0, 0), kind, GpuId::UNKNOWN);
             super::miss::keep(&index, &key, device);
         }
     }

@@ -6,15 +6,16 @@ use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use parking_lot::Mutex;
 
+use super::RegionCache;
+use super::hit::cache_key;
 use super::store::{CacheKey, Cause, Choice, Closer};
 use super::upkeep::STORE;
-use super::{RegionCache, cache_key};
 use crate::ctx::Context;
 use crate::scheduler::Queue;
 use crate::{PeerId, RemoteKey, Result, runtime};
 
-/// How many working sets have each key, by cache.
-static SETS_WITH: LazyLock<Mutex<HashMap<(u64, CacheKey), usize>>> = LazyLock::new(Mutex::default);
+/// How many working sets have each key.
+static SETS_WITH: LazyLock<Mutex<HashMap<CacheKey, usize>>> = LazyLock::new(Mutex::default);
 
 /// The keys that one user of a cache expects to need, such as an agent of a data mover.
 ///
@@ -40,11 +41,6 @@ struct State {
     queues: HashMap<PeerId, Vec<(RemoteKey, usize)>>,
 }
 
-/// The same for every slice of a key.
-fn identity(key: &RemoteKey) -> CacheKey {
-    cache_key(key, 0)
-}
-
 impl WorkingSet {
     /// A set with no keys and no devices.
     pub fn new(cache: &RegionCache) -> Self {
@@ -67,8 +63,9 @@ impl WorkingSet {
     pub fn add(&self, key: &RemoteKey) -> Result<()> {
         runtime::check()?;
         let State { keys, devices, queues } = &mut *self.0.state.lock();
-        let (_, times) = keys.entry(identity(key)).or_insert_with(|| {
-            *SETS_WITH.lock().entry((self.0.cache.index.id, identity(key))).or_default() += 1;
+        let identity = self.0.identity(key);
+        let (_, times) = keys.entry(identity).or_insert_with(|| {
+            *SETS_WITH.lock().entry(identity).or_default() += 1;
             devices.iter().for_each(|&device| self.queue(queues, key, device));
             (key.clone(), 0)
         });
@@ -81,7 +78,7 @@ impl WorkingSet {
         if runtime::is_forked_child() {
             return;
         }
-        if let Entry::Occupied(mut entry) = self.0.state.lock().keys.entry(identity(key)) {
+        if let Entry::Occupied(mut entry) = self.0.state.lock().keys.entry(self.0.identity(key)) {
             entry.get_mut().1 -= 1;
             if entry.get().1 == 0 {
                 self.0.release(entry.remove_entry().0, 1);
@@ -106,8 +103,13 @@ impl WorkingSet {
 }
 
 impl Shared {
+    /// The same for every slice of a key, and for no other cache.
+    fn identity(&self, key: &RemoteKey) -> CacheKey {
+        cache_key(&self.cache.index, key, 0)
+    }
+
     fn fetch(&self, exporter: PeerId) {
-        let has = |key: &RemoteKey| self.state.lock().keys.contains_key(&identity(key));
+        let has = |key: &RemoteKey| self.state.lock().keys.contains_key(&self.identity(key));
         while let Some(mut batch) = self.next_batch(exporter) {
             batch.sort_by_key(|(_, device)| *device);
             for same_device in batch.chunk_by(|a, b| a.1 == b.1) {
@@ -118,7 +120,10 @@ impl Shared {
                     log::debug!("a key was not mapped ahead of its use: {error}");
                 }
                 // A key that was removed during its load had no entry to close then.
-                begun.iter().filter(|key| !has(key)).for_each(|key| self.release(identity(key), 0));
+                begun
+                    .iter()
+                    .filter(|key| !has(key))
+                    .for_each(|key| self.release(self.identity(key), 0));
             }
         }
     }
@@ -135,10 +140,10 @@ impl Shared {
         let cache_id = self.cache.index.id;
         // Held throughout, so that a set that adds the key meanwhile keeps what it maps.
         let mut sets_with = SETS_WITH.lock();
-        match sets_with.get_mut(&(cache_id, key)) {
+        match sets_with.get_mut(&key) {
             Some(sets) if *sets > leaving => *sets -= leaving,
             _ => {
-                sets_with.remove(&(cache_id, key));
+                sets_with.remove(&key);
                 STORE.retire(Choice::Key { cache_id, key }, Cause::Released, Closer::Background);
             }
         }

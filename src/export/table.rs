@@ -14,7 +14,6 @@ use super::sleep::Sleep;
 use super::sweep::Schedule;
 use crate::cleanup;
 use crate::handle::Layout;
-use crate::key::KeyFlags;
 use crate::os::tables::remove_and_shrink;
 use crate::peer::{self, Client, Importer, LiveRow, ProcessStatus, Registered};
 use crate::{RemoteKey, Result};
@@ -169,15 +168,7 @@ impl Table {
         };
         site.serials.push(credential.serial);
         self.records.insert(credential.serial, record);
-        Ok(RemoteKey {
-            credential,
-            address,
-            len,
-            kind,
-            flags: KeyFlags::empty(),
-            gpu: allocation.gpu,
-            unwatched: None,
-        })
+        Ok(RemoteKey::watched(credential, (address, len), kind, allocation.gpu))
     }
 
     /// The allocation's automatic registration, which is made if need be.

@@ -6,6 +6,7 @@ mod wire;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering::Acquire};
 
 pub(crate) use location::Location;
 pub use unwatched::Origin;
@@ -48,6 +49,32 @@ pub struct RemoteKey {
     pub(crate) flags: KeyFlags,
     pub(crate) gpu: GpuId,
     pub(crate) unwatched: Option<Arc<Unwatched>>,
+    pub(crate) hint: Hint,
+}
+
+/// Where the cache last found a key, or null. It is no part of the key's value, and keeps nothing alive.
+#[derive(Default)]
+pub(crate) struct Hint(pub AtomicPtr<()>);
+
+impl Clone for Hint {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self(AtomicPtr::new(self.0.load(Acquire)))
+    }
+}
+
+impl RemoteKey {
+    /// A watched key to `len` bytes at `address`, with no flags.
+    #[inline(always)]
+    pub(crate) fn watched(
+        credential: Credential,
+        (address, len): (u64, u64),
+        kind: Kind,
+        gpu: GpuId,
+    ) -> Self {
+        let (flags, unwatched, hint) = Default::default();
+        Self { credential, address, len, kind, flags, gpu, unwatched, hint }
+    }
 }
 
 #[allow(clippy::len_without_is_empty, reason = "a length in bytes, not a collection")]
@@ -69,6 +96,7 @@ impl RemoteKey {
             flags: KeyFlags::from_bits_retain(header.flags),
             gpu: GpuId(header.gpu.get()),
             unwatched: None,
+            hint: Hint::default(),
         };
         if key.address.checked_add(key.len).is_none() {
             return Err(Error::InvalidKey { reason: "its range wraps around" });

@@ -77,6 +77,7 @@ impl RemoteKey {
             flags: if layout.read_only { KeyFlags::READ_ONLY } else { KeyFlags::empty() },
             gpu: GpuId::UNKNOWN,
             unwatched: Some(Arc::new(Unwatched { layout, handle, body })),
+            hint: Default::default(),
         }
     }
 

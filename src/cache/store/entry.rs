@@ -38,7 +38,7 @@ const MATCHED: u32 = LIVE | UNWATCHED | u32::MAX << DEVICE_SHIFT;
 /// What a cache finds an entry by.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct CacheKey {
-    /// As good as random, and unlike for any two registrations.
+    /// As good as random. The first word differs between caches, and both between registrations.
     secret: [u64; 2],
     pub exporter: PeerId,
     /// The [`MATCHED`] bits of a live entry with this key.
@@ -47,7 +47,14 @@ pub struct CacheKey {
 
 impl CacheKey {
     #[inline(always)]
-    pub fn new(exporter: PeerId, mut secret: [u64; 2], device: usize, watched: bool) -> Self {
+    pub fn new(
+        cache_id: u64,
+        exporter: PeerId,
+        mut secret: [u64; 2],
+        device: usize,
+        watched: bool,
+    ) -> Self {
+        secret[0] ^= cache_id;
         if !watched {
             // Such a secret is a hash of the buffer id and the range, which the ranks of one program
             // have in common. The host may choose their ids, so these need mixing.
@@ -194,9 +201,15 @@ impl Entry {
 
     /// A guess, made without a lease. It spares a search from leasing each entry that it passes.
     #[inline(always)]
-    pub(super) fn may_be(&self, key: &CacheKey) -> bool {
+    pub fn may_be(&self, key: &CacheKey) -> bool {
         self.secret[0].load(Relaxed) == key.secret[0]
             && self.state.load(Relaxed) & MATCHED == key.state
+    }
+
+    /// Like [`Entry::may_be`], for any device and any cache.
+    #[inline(always)]
+    pub fn may_be_of_same_registration(&self, key: &CacheKey) -> bool {
+        self.secret[1].load(Relaxed) == key.secret[1] && self.state.load(Relaxed) & LIVE != 0
     }
 
     /// Whether this entry is live and has this key. If so, counts the hit.

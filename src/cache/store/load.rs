@@ -12,7 +12,7 @@ use super::imports::ImportRef;
 use super::records::{List, Position, Record};
 use super::{Cause, Closer, Granted, Lease, Retired, State, Store, remove_and_shrink};
 use crate::sync::{Condvar, Deadline, Wait};
-use crate::{Error, KeyId, Kind, Result};
+use crate::{Error, KeyId, Kind, PeerId, Result};
 
 /// The most errors of background loads that are kept until someone asks.
 const MAX_FAILURES: usize = 1 << 16;
@@ -106,8 +106,8 @@ impl<M, G: Granted> Store<M, G> {
 
     /// Waits for another thread's load. That thread's waits have deadlines, and its driver calls
     /// are watched.
-    pub fn await_load(&self, key: &CacheKey, load: &Load, deadline: Deadline) -> Result<()> {
-        let wait = Wait::new(&"waiting for another thread's map", key.exporter, deadline);
+    pub fn await_load(&self, exporter: PeerId, load: &Load, deadline: Deadline) -> Result<()> {
+        let wait = Wait::new(&"waiting for another thread's map", exporter, deadline);
         let mut state = self.state.lock();
         loop {
             match load.outcome.get() {

@@ -102,24 +102,23 @@ struct State<M: 'static, G: Granted> {
 
 type Locked<'a, M, G> = MutexGuard<'a, State<M, G>>;
 
-/// Whether [`hit`] is likely to succeed.
+/// The entry on which [`hit`] is likely to succeed.
 #[inline(always)]
-pub fn may_hit(index: &CacheIndex, key: &CacheKey) -> bool {
-    index.table.find(key, Entry::may_be).is_some()
+pub fn search(index: &CacheIndex, key: &CacheKey) -> Option<&'static Entry> {
+    index.table.find(key, Entry::may_be)
 }
 
-/// The hit path. A failure may carry a lease on the wrong entry, which the caller must end.
+/// Leases `entry`, which may be any. If it is not the key's, the caller must end the lease in the error.
 #[inline(always)]
 pub fn hit(
     leases: &'static LeaseCounts,
     shard: usize,
-    index: &CacheIndex,
+    entry: &'static Entry,
     key: &CacheKey,
-) -> Result<Lease, Option<Lease>> {
-    let entry = index.table.find(key, Entry::may_be).ok_or(None)?;
+) -> Result<Lease, Lease> {
     let lease = leases.lease(shard, entry);
     // SAFETY: the lease has just been taken.
-    if unsafe { entry.confirm(key, shard) } { Ok(lease) } else { Err(Some(lease)) }
+    if unsafe { entry.confirm(key, shard) } { Ok(lease) } else { Err(lease) }
 }
 
 impl<M, G: Granted> Store<M, G> {

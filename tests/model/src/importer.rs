@@ -21,6 +21,7 @@ pub struct Importer {
     pub store: &'static Store,
     pub index: Arc<CacheIndex>,
     leases: &'static LeaseCounts,
+    last_found: Arc<Mutex<Option<&'static store::Entry>>>,
     /// The caches whose next pass of idle expiry the store has asked for.
     expiries: Arc<Mutex<Vec<Arc<CacheIndex>>>>,
     process: Process,
@@ -85,7 +86,8 @@ impl Importer {
         let store = &*Box::leak(Box::new(Store::new(leases, hooks)));
         process.stores.lock().unwrap().push(store);
         let index = store.add_cache(1, Limits { max_regions, max_bytes: u64::MAX });
-        Self { driver: process.driver.clone(), store, index, leases, expiries, process }
+        let (driver, last_found) = (process.driver.clone(), Arc::default());
+        Self { driver, store, index, leases, last_found, expiries, process }
     }
 
     /// Another copy of the library in the same process. A thread uses only one copy.
@@ -180,7 +182,7 @@ impl Importer {
     }
 
     pub fn map(&self, key: Key) -> Result<Mapping<'_>> {
-        let lease = match store::hit(self.leases, self.shard(), &self.index, &cache_key(key)) {
+        let lease = match self.hit(key) {
             Ok(lease) => lease,
             Err(unused) => {
                 unused.inspect(|lease| self.end(lease, Closer::Background));
@@ -192,16 +194,30 @@ impl Importer {
         Ok(Mapping { importer: self, lease, ptr })
     }
 
+    /// The entry that was found last, for whichever key, stands for a key's hint.
+    fn hit(&self, key: Key) -> std::result::Result<Lease, Option<Lease>> {
+        let (key, last) = (self.cache_key(key), *self.last_found.lock().unwrap());
+        let entry = last.filter(|it| it.may_be(&key)).or_else(|| store::search(&self.index, &key));
+        *self.last_found.lock().unwrap() = entry.or(last);
+        store::hit(self.leases, self.shard(), entry.ok_or(None)?, &key).map_err(Some)
+    }
+
+    /// All the watched keys start at one slot of the index, and have one tag.
+    fn cache_key(&self, key: Key) -> CacheKey {
+        let secret = [key.serial << 16, key.serial];
+        CacheKey::new(self.index.id, key.allocation.exporter, secret, 0, key.watched)
+    }
+
     /// Whether the key is found with no lock.
     pub fn hits(&self, key: Key) -> bool {
-        let found = store::hit(self.leases, self.shard(), &self.index, &cache_key(key));
+        let found = self.hit(key);
         let lease = found.as_ref().map_or_else(Option::as_ref, Some);
         lease.inspect(|lease| self.end(lease, Closer::Caller));
         found.is_ok()
     }
 
     pub fn find(&self, key: Key) -> Result<Found<Memory, Grant>> {
-        self.store.find(self.shard(), &self.index, (&cache_key(key), Kind::Legacy), false)
+        self.store.find(self.shard(), &self.index, (&self.cache_key(key), Kind::Legacy), false)
     }
 
     fn miss(&self, key: Key) -> Result<Lease> {
@@ -210,7 +226,7 @@ impl Importer {
                 Found::Live(lease) => return Ok(lease),
                 Found::Mine(loader) => return loader.finish(self.shard(), self.load(key)).0,
                 Found::Loading(load) => {
-                    self.store.await_load(&cache_key(key), &load, Deadline::NEVER)?
+                    self.store.await_load(key.allocation.exporter, &load, Deadline::NEVER)?
                 }
             }
         }
@@ -254,11 +270,6 @@ impl Importer {
         SHARD.with(|known| known.set(Some(shard)));
         shard
     }
-}
-
-/// All the watched keys start at one slot of the index, and have one tag.
-fn cache_key(key: Key) -> CacheKey {
-    CacheKey::new(key.allocation.exporter, [key.serial << 16, key.serial], 0, key.watched)
 }
 
 impl Drop for Mapping<'_> {

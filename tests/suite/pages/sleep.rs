@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Test> {
         a_suspension_waits_for_a_lease_whose_holder_is_told,
         an_importer_that_was_refused_hears_of_the_wake_or_the_end,
         a_map_after_the_wake_does_not_inherit_an_earlier_refusal,
+        a_poll_after_the_wake_does_not_find_an_earlier_refusal,
         a_late_answer_to_one_suspension_does_not_count_for_the_next,
         a_prepared_transfer_follows_the_pages_and_names_local_sleep,
         a_range_that_is_not_as_registered_stays_suspended,
@@ -130,9 +131,28 @@ fn a_map_after_the_wake_does_not_inherit_an_earlier_refusal() {
         importer
             .start(range.key.clone(), |key| drop(cache().map_within(&key, 0, PATIENTLY).unwrap())),
     ];
+    let prefetch =
+        importer.run(range.key.clone(), |key| testkit::hold(cache().start_prefetch([&key.0], 0)));
     assert_eq!(importer.run(range.key.clone(), map_briefly), failure("Timeout"));
     importer.controls().release(BETWEEN);
     late.into_iter().for_each(|map| map.wait());
+    assert_eq!(importer.run(prefetch, |it| kind_of(it.take().wait(PATIENTLY))), Ok(true));
+}
+
+fn a_poll_after_the_wake_does_not_find_an_earlier_refusal() {
+    let world = World::new();
+    let (exporter, importer) = world.pair();
+    let range = range(&exporter, Kind::VmmFd);
+    importer.listen();
+    exporter.run(range.clone(), |range| range.sleep());
+    importer.run(range.key.clone(), |key| {
+        assert!(cache().try_map(&key, 0).unwrap().is_none());
+        assert!(matches!(next_event(), Event::MapDone { .. }));
+    });
+
+    exporter.run(range.clone(), |range| range.wake(2));
+
+    assert_eq!(importer.stamp(Way::TryMap, &range, 1), Ok(2));
 }
 
 fn a_late_answer_to_one_suspension_does_not_count_for_the_next() {
