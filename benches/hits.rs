@@ -1,7 +1,7 @@
 //! Times `map` plus release on entries that are cached.
 
 use std::hint::black_box;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
@@ -48,6 +48,18 @@ fn on_threads(threads: usize, count: usize, skewed: bool, step: impl Fn(usize) +
     })
 }
 
+/// What any cache must do: read the key, read the one line that it leads to, and count a lease.
+fn floor(keys: &[Key], skewed: bool) -> Figure {
+    #[derive(Clone)]
+    #[repr(align(64))]
+    struct Line(u64);
+    let (lines, leases) = (vec![Line(1); keys.len()], AtomicU64::new(0));
+    on_threads(1, keys.len(), skewed, |i| {
+        let at = (black_box(&keys[i]).len() >> 60) + i;
+        leases.fetch_add(lines[at].0, Ordering::SeqCst);
+    })
+}
+
 fn regions() {
     let cores = std::thread::available_parallelism().unwrap().get();
     let all = format!("{cores} threads");
@@ -57,6 +69,7 @@ fn regions() {
         &all,
         "from bytes",
         &format!("bytes, {all}"),
+        "floor",
     ]);
     let sizes = [(1, false), (64, false), (4096, false), (160_000, false), (160_000, true)];
     // A hit makes no driver call, so a GPU would spend its time on contexts and opens.
@@ -65,7 +78,7 @@ fn regions() {
         let exporter = world.spawn("exporter");
         let importer = world.process("importer").set("MAX_REGIONS", "inf").spawn();
         let keys = exporter.register_many(Kind::Legacy, count).0;
-        let [a, b, c, d] = importer.run((keys, skewed, cores), |(keys, skewed, cores)| {
+        let [a, b, c, d, e] = importer.run((keys, skewed, cores), |(keys, skewed, cores)| {
             let cache = cache();
             cache.prefetch(keys.iter().map(|key| &key.0), 0).unwrap();
             let bytes: Vec<u8> = keys.iter().flat_map(|key| key.to_bytes()).collect();
@@ -81,11 +94,15 @@ fn regions() {
                 on_threads(cores, keys.len(), skewed, parsed),
                 on_threads(1, keys.len(), skewed, unparsed),
                 on_threads(cores, keys.len(), skewed, unparsed),
+                floor(&keys, skewed),
             ];
             assert_eq!(cache.stats().unwrap().total.misses, keys.len() as u64);
             figures
         });
-        row(&format!("{count} regions{}", if skewed { ", skewed" } else { "" }), &[&a, &b, &c, &d]);
+        row(
+            &format!("{count} regions{}", if skewed { ", skewed" } else { "" }),
+            &[&a, &b, &c, &d, &e],
+        );
     }
 }
 

@@ -14,20 +14,25 @@ fn each<T>(count: usize, mut call: impl FnMut() -> T) -> Figure {
 pub fn calls() {
     let world = World::new();
     let process = world.spawn("exporter");
-    table(&["", "register, drop", "key_for, warm", "SharedBuffer"]);
+    table(&["", "register, drop", "of 500 in turn", "key_for, warm", "SharedBuffer"]);
     for_each_kind(|kind| {
-        let [a, b, c] = process.run(kind, |kind| {
+        let [a, b, c, d] = process.run(kind, |kind| {
             let _context = InContext::of(0);
             let [first, second] = [(); 2].map(|()| Memory::new(kind, 0, MIB).ptr);
+            // More than the library remembers.
+            let many = Vec::from_iter((0..500).map(|_| Memory::new(kind, 0, MIB).ptr));
+            let mut many = many.into_iter().cycle();
+            // SAFETY: the memory is never freed.
+            let pack = |ptr| unsafe { register(ptr, MIB) }.unwrap().key().to_bytes();
             [
-                // SAFETY: the memory is never freed.
-                each(500, || unsafe { register(first, MIB) }.unwrap().key().to_bytes()),
+                each(500, || pack(first)),
+                each(500, || pack(many.next().unwrap())),
                 // SAFETY: as above.
                 each(500, || unsafe { key_for(second, 4096) }.unwrap()),
                 each(10, || SharedBuffer::with_kind(kind, 0, MIB).unwrap()),
             ]
         });
-        row(kind.name(), &[&a, &b, &c]);
+        row(kind.name(), &[&a, &b, &c, &d]);
     });
     table(&["", "a call"]);
     let figures = process.run((), |()| {

@@ -112,7 +112,9 @@ pub(super) fn update(
         is_whole &= range.update(parts, *leases, deadline)?;
     }
     for part in own.into_iter().flat_map(|extent| within(touched, extent)) {
-        is_whole &= has_no_hole(part.clone(), leases[0].device())?;
+        // This process's own memory is always current, but may be unmapped.
+        let _current = Current::any(leases[0].device())?;
+        is_whole &= vmm::end_of_chunks(&part)? >= part.end;
         super::own_range::renew_access(part, leases[0].device())?;
     }
     Ok(is_whole)
@@ -140,16 +142,6 @@ fn ask_exporters(uses: &[Use], deadline: Deadline) -> Result<()> {
         }
     }
     checks.into_iter().try_for_each(|check| check.wait(deadline))
-}
-
-/// This process's own memory is always current, but may be unmapped.
-fn has_no_hole(mut part: Range<u64>, device: usize) -> Result<bool> {
-    let _current = Current::any(device)?;
-    while !part.is_empty() {
-        let Some((chunk, _)) = vmm::chunk_at(part.start)? else { return Ok(false) };
-        part.start = chunk.end();
-    }
-    Ok(true)
 }
 
 /// Waits for the work that has been marked on a device.

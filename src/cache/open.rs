@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::closing::with_room;
 use super::origin;
+use super::other_copies::open_id;
 use super::own_range::OwnRange;
 use super::peer_range::PeerRange;
 use super::store::{DriverIdentity, ImportId, ImportRef, ImportTurn, View};
@@ -120,6 +121,11 @@ impl Source<'_> {
         .map_err(|error| self.explain(error))
     }
 
+    /// See [`DriverIdentity::owner`].
+    fn owner(&self) -> PeerId {
+        self.granted.map_or(self.exporter, |it| it.info.owner)
+    }
+
     fn share_or_open(&self) -> Result<Imported> {
         let Layout { kind, id: allocation, base, len, birth, .. } = self.layout;
         let mut id = import_id(self.exporter, allocation, kind, self.context);
@@ -149,7 +155,14 @@ impl Source<'_> {
         id.allocation = handle.filter(|_| bare).unwrap_or(allocation);
         let pid = self.granted.map_or(0, |it| it.info.pid);
         let len = if bare { 0 } else { len };
-        let identity = handle.map(|handle| DriverIdentity { base, len, birth, pid, handle });
+        let identity = handle.map(|handle| DriverIdentity {
+            owner: self.owner(),
+            base,
+            len,
+            birth,
+            pid,
+            handle,
+        });
         let mut revoked = Vec::new();
         let claim = STORE.claim(id, identity, &mut revoked);
         upkeep::announce_revoked(revoked);
@@ -169,12 +182,15 @@ impl Source<'_> {
     fn open(&self, id: ImportId, pool: Option<&Arc<Pool>>) -> Result<Opened> {
         let (ptr, memory) = match (self.handle, pool) {
             (Some(Handle::Legacy(bytes)), _) => {
-                let open = with_room(|| LegacyImport::open(self.context, bytes, id.into()))?;
+                let open = with_room(|| {
+                    LegacyImport::open(self.context, bytes, open_id(&id, self.owner()))
+                })?;
                 (open.ptr, Memory::Legacy { _open: open })
             }
             (Some(Handle::Pool { pointer, .. }), Some(pool)) => {
-                let pointer =
-                    with_room(|| PoolPointer::import(self.context, pool, pointer, id.into()))?;
+                let pointer = with_room(|| {
+                    PoolPointer::import(self.context, pool, pointer, open_id(&id, self.owner()))
+                })?;
                 (pointer.ptr, Memory::Pool(pointer))
             }
             (Some(Handle::Vmm(chunks)), _) => {

@@ -17,13 +17,14 @@ use crate::{Result, driver, vmm};
 pub struct OwnRange {
     id: ImportId,
     base: u64,
+    grant: Arc<Grant>,
     /// The GPUs that use it and do not hold it.
     others: Mutex<BTreeSet<usize>>,
 }
 
 impl OwnRange {
-    pub fn new(id: ImportId, base: u64, grant: &Grant) -> Arc<Self> {
-        let range = Arc::new(Self { id, base, others: Mutex::default() });
+    pub fn new(id: ImportId, base: u64, grant: &Arc<Grant>) -> Arc<Self> {
+        let range = Arc::new(Self { id, base, grant: grant.clone(), others: Mutex::default() });
         grant.follow(Arc::downgrade(&range) as _);
         range
     }
@@ -61,8 +62,10 @@ impl PageFollower for OwnRange {
         let Some(Range { start, end }) = unused else { return };
         Queue::Remap(self.id.exporter).run(move || {
             let renew = |ordinal| renew_access(self.base + start..self.base + end, ordinal);
-            if let Err(error) = others.into_iter().try_for_each(renew) {
-                log::debug!("access to new pages is left for their next use: {error}");
+            if let Err(error) = others.into_iter().try_for_each(renew)
+                && STORE.users(&self.id).leases > 0
+            {
+                self.grant.report_failed_remap(&error);
             }
         });
     }

@@ -190,7 +190,7 @@ impl PeerRange {
     }
 
     /// Replaces the stale chunks in `part`, if `may_go` agrees once the range is locked.
-    fn replace_all(&self, part: Range<u64>, may_go: impl Fn() -> bool) {
+    fn replace_all(&self, part: Range<u64>, may_go: impl Fn() -> bool) -> Result<()> {
         let replace = || {
             let mut memory = self.memory.lock();
             while let Some(memory) = memory.as_mut().filter(|_| runtime::is_running())
@@ -203,8 +203,21 @@ impl PeerRange {
         // Making room would close an idle range, and lose its address. It happens without the lock, since
         // the lease may end meanwhile.
         let is_leased = STORE.users(&self.id).leases > 0;
-        if let Err(error) = if is_leased { with_room(replace) } else { replace() } {
-            log::debug!("new pages are left for their next use to map: {error}");
+        let replaced = if is_leased { with_room(replace) } else { replace() };
+        replaced.inspect_err(|error| {
+            log::debug!("new pages are left for their next use to map: {error}")
+        })
+    }
+
+    /// Replaces the stale chunks of a refresh. Without a lease, nothing can use them before a call of the
+    /// library has tried again.
+    fn refresh(&self, part: Range<u64>) {
+        match (self.replace_all(part, || true), &self.grant) {
+            (Err(Error::Revoked | Error::Suspended), _) => {}
+            (Err(error), Some(grant)) if STORE.users(&self.id).leases > 0 => {
+                grant.report_failed_remap(&error)
+            }
+            _ => {}
         }
     }
 
@@ -215,7 +228,7 @@ impl PeerRange {
             users.leases == 0
                 && (!users.has_work || ordinals.into_iter().all(ctx::marked_work_is_done))
         };
-        self.replace_all(0..self.len, may_go);
+        let _ = self.replace_all(0..self.len, may_go);
         let mut news = self.news.lock();
         news.has_job = !news.stale.is_empty() && runtime::is_running();
         if news.has_job {
@@ -247,7 +260,7 @@ impl PageFollower for PeerRange {
         }
         drop(news);
         if let Some(unused) = unused {
-            Queue::Remap(self.id.exporter).run(move || self.replace_all(unused, || true));
+            Queue::Remap(self.id.exporter).run(move || self.refresh(unused));
         }
     }
 }

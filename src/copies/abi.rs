@@ -46,9 +46,9 @@ pub struct Member {
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct OpenId {
-    /// All zeros for a bare handle.
-    pub exporter: [u64; 2],
-    /// The exporter's id for it. For a bare handle, [`Wanted::handle`].
+    /// The first copy of the library in the process that has the allocation. All zeros for a bare handle.
+    pub owner: [u64; 2],
+    /// The owner's id for it. For a bare handle, [`Wanted::handle`].
     pub allocation: [u64; 2],
     /// For legacy memory, one more than the id of the context that it is opened in. Otherwise 0.
     pub scope: u64,
@@ -59,6 +59,8 @@ pub struct OpenId {
 #[derive(Clone, Copy)]
 pub struct Wanted {
     pub id: OpenId,
+    /// The copy of the library, in the owner's process, whose key names it.
+    pub exporter: [u64; 2],
     /// Its range in the exporter.
     pub base: u64,
     pub len: u64,

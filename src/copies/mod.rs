@@ -62,6 +62,14 @@ pub fn others() -> impl Iterator<Item = &'static Member> {
     members.filter(|member| member.id != runtime::process().id.0)
 }
 
+/// The id of the copy that joined first. It stands for the process, whose allocations any copy may export.
+pub fn first_id() -> PeerId {
+    static FIRST: OnceLock<PeerId> = OnceLock::new();
+    *FIRST.get_or_init(|| {
+        (REGISTRY.member)(0).map_or(runtime::process().id, |first| PeerId(first.id))
+    })
+}
+
 /// Whether `peer` is another copy in this process.
 pub fn has_id(peer: PeerId) -> bool {
     others().any(|copy| copy.id == peer.0)
@@ -100,7 +108,7 @@ impl SharedOpen {
                 }
                 _ => {
                     let what = &"waiting for another copy of the library to open or close memory";
-                    let new = || Wait::new(what, PeerId(id.exporter), Deadline::NEVER);
+                    let new = || Wait::new(what, PeerId(id.owner), Deadline::NEVER);
                     wait.get_or_insert_with(new).nap(LOOK_AGAIN)?;
                 }
             }

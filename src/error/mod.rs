@@ -298,6 +298,7 @@ fn driver_cure(code: DriverCode) -> &'static str {
 fn os_cure(errno: i32) -> &'static str {
     match errno {
         libc::EMFILE | libc::ETOOMANYREFS => "; raise the fd limit (ulimit -n)",
+        libc::EFBIG => "; raise the limit on the size of files (ulimit -f) above 160 MiB",
         _ => "",
     }
 }

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::sites::site_key;
 use super::sweep;
-use super::table::{CHANGED, Owner, Record, Registrations, TABLE, Table, site_key};
+use super::table::{CHANGED, Owner, Record, Registrations, TABLE, Table};
 use crate::cleanup::Teardown;
 use crate::handle::Layout;
 use crate::peer::{Client, EndedKey, Refusal, Reply};
@@ -43,14 +44,11 @@ impl Table {
     }
 
     fn end_one(&mut self, serial: u64, mappings: Mappings, news: &mut News) {
-        let Some(allocation) = self.live(serial).map(|record| record.allocation.clone()) else {
-            return;
-        };
-        let site = site_key(&allocation.layout);
+        let Some(record) = self.live(serial) else { return };
         let mut successor = None;
         if mappings == Mappings::Keep
-            && self.grants.contains_key(&site)
-            && let Ok(automatic) = self.automatic(&allocation)
+            && self.grants.contains_key(&site_key(&record.allocation.layout))
+            && let Ok(automatic) = self.automatic(&record.allocation.clone())
         {
             automatic.last_use = Instant::now();
             successor = Some((automatic.key.credential.serial, automatic.key.credential.secret));
@@ -74,7 +72,9 @@ impl Table {
             self.records.entry(spare).and_modify(|spare| spare.blocks = Some(serial));
             self.end_one(spare, Mappings::Close, news);
         }
-        self.remove_if_done(serial);
+        if !self.remove_if_done(serial) {
+            self.ending.insert(serial);
+        }
     }
 
     /// Returns the site's automatic registration, if that is all that is left and nothing needs it.
@@ -127,16 +127,18 @@ impl Table {
         });
     }
 
-    pub fn remove_if_done(&mut self, serial: u64) {
+    /// Says whether the record is gone.
+    pub fn remove_if_done(&mut self, serial: u64) -> bool {
         let hashbrown::hash_map::Entry::Occupied(found) = self.records.entry(serial) else {
-            return;
+            return true;
         };
         if found.get().row.is_some() || !found.get().awaited.is_empty() || found.get().blockers > 0
         {
-            return;
+            return false;
         }
         let record = found.remove();
         crate::os::tables::shrink_if_sparse(&mut self.records);
+        self.ending.remove(&serial);
         if record.announce {
             let key = KeyId { exporter: runtime::process().id, serial };
             events::emit(Event::RevokeDone { key });
@@ -144,6 +146,7 @@ impl Table {
         record.owner.into_iter().for_each(|owner| self.drop_owner(owner, record.allocation.device));
         record.blocks.into_iter().for_each(|blocked| self.unblock(blocked));
         CHANGED.notify_all();
+        true
     }
 }
 

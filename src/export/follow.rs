@@ -6,8 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::allocation::Allocation;
 use super::end::Mappings;
+use super::sites::site_key;
 use super::survey::{Survey, overlapping};
-use super::table::{TABLE, Table, site_key};
+use super::table::{TABLE, Table};
 use crate::ctx::Current;
 use crate::peer::{MAX_REVOKED, PageNews, Reply};
 use crate::vmm::{self, Span};
@@ -51,32 +52,46 @@ impl Allocation {
             finding.ended = if finding.is_gone { TABLE.lock().end_site(layout) } else { 0 };
             return Ok(finding);
         }
-        let (_current, granule) = (Current::any(self.device)?, vmm::granule(self.device)?);
-        let part = part.start.max(layout.base)..part.end.min(layout.base + layout.len);
-        for start in part.clone().step_by(STRETCH as usize) {
-            let (stretch, mut spans) = (start..part.end.min(start + STRETCH), self.spans.lock());
-            let survey = Survey::of(&spans, layout, stretch.clone(), granule)?;
-            finding.unusable = finding.unusable.or(survey.unusable.clone());
-            if survey.changed.is_empty() && reason != Reason::Refresh {
-                continue;
-            }
-            // While some chunk is still there, the range has not been freed and given to other data.
-            let follows = self.follows_range.load(Relaxed)
-                || (reason == Reason::Routine && any_is_current(&spans)?);
-            let mut table = TABLE.lock();
-            if !survey.changed.is_empty() {
-                finding.ended += table.end_unless_following(self, follows);
-                // The spans stay as they were, so that each later look finds the same.
-                if !table.sites.contains_key(&site_key(layout)) {
-                    return Ok(Finding { is_gone: true, ..finding });
-                }
-                self.follows_range.store(true, Relaxed);
-            }
-            table.tell_pages(self, &survey.changed, (reason == Reason::Refresh).then_some(stretch));
-            drop(table);
-            survey.apply(&mut spans);
+        let _current = Current::any(self.device)?;
+        let mut part = part.start.max(layout.base)..part.end.min(layout.base + layout.len);
+        while !part.is_empty() && !finding.is_gone {
+            let stretch = part.start..part.end.min(part.start + STRETCH);
+            part.start = stretch.end;
+            self.look_at_chunks(stretch, reason, &mut finding)?;
         }
         Ok(finding)
+    }
+
+    /// Compares some chunks with the driver's, and acts on the difference. Needs a context.
+    fn look_at_chunks(
+        &self,
+        part: Range<u64>,
+        reason: Reason,
+        finding: &mut Finding,
+    ) -> Result<()> {
+        let (granule, mut spans) = (vmm::granule(self.device)?, self.spans.lock());
+        let survey = Survey::of(&spans, &self.layout, part.clone(), granule)?;
+        finding.unusable = finding.unusable.take().or(survey.unusable.clone());
+        if survey.changed.is_empty() && reason != Reason::Refresh {
+            return Ok(());
+        }
+        // While some chunk is still there, the range has not been freed and given to other data.
+        let follows = self.follows_range.load(Relaxed)
+            || (reason == Reason::Routine && any_is_current(&spans)?);
+        let mut table = TABLE.lock();
+        if !survey.changed.is_empty() {
+            finding.ended += table.end_unless_following(self, follows);
+            finding.is_gone = !table.sites.contains_key(&site_key(&self.layout));
+            // The spans stay as they were, so that each later look finds the same.
+            if finding.is_gone {
+                return Ok(());
+            }
+            self.follows_range.store(true, Relaxed);
+        }
+        table.tell_pages(self, &survey.changed, (reason == Reason::Refresh).then_some(part));
+        drop(table);
+        survey.apply(&mut spans);
+        Ok(())
     }
 
     /// The first address of `part` that has no chunk.

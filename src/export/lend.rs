@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use super::allocation::{Allocation, Located};
+use super::admit::admit;
+use super::allocation::Allocation;
 use super::end::Mappings;
-use super::registration::admit;
-use super::table::{Owner, TABLE, site_key};
+use super::locate::{Covered, Located};
+use super::sites::site_key;
+use super::table::{Owner, TABLE};
 use crate::key::KeyFlags;
 use crate::{RegisterOptions, RemoteKey, Result};
 
@@ -33,8 +35,9 @@ pub fn lend(
     options: RegisterOptions,
     allocator_caches: bool,
 ) -> Result<(Loan, LoanKeys, usize)> {
-    let (located, count, end) = Located::covering(ranges)?;
-    let (start, len) = (ranges[0].0, end - ranges[0].0);
+    let mut covered = Covered::none_of(ranges);
+    let located = Located::covering(&mut covered)?;
+    let (start, len) = (ranges[0].0, covered.end - ranges[0].0);
     let (mut table, allocation) = admit(options.apply_to(located))?;
     let flags = options.flags(&allocation);
     let own = RemoteKey { flags, ..table.add(&allocation, (start, len), false)? };
@@ -53,7 +56,7 @@ pub fn lend(
     Ok((
         Loan { allocation, serials, may_stay_mapped, opens_own_key: options.is_read_only() },
         LoanKeys { to_open, own },
-        count,
+        covered.count,
     ))
 }
 

@@ -1,14 +1,17 @@
 //! The exporter's side: registrations, the grants on them, and taking them back.
 
+mod admit;
 mod allocation;
 mod buffer;
 mod end;
 mod follow;
 mod lend;
+mod locate;
 mod options;
 mod registration;
 mod revoke;
 mod serve;
+mod sites;
 mod sleep;
 mod survey;
 mod swap;

@@ -1,7 +1,8 @@
 //! How a range is registered.
 
-use super::allocation::{Allocation, Located};
+use super::allocation::Allocation;
 use super::buffer;
+use super::locate::Located;
 use crate::Result;
 use crate::key::KeyFlags;
 

@@ -5,17 +5,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::MutexGuard;
 use zerocopy::IntoBytes;
 
-use super::allocation::{Allocation, Located};
+use super::admit::admit;
+use super::allocation::Allocation;
 use super::end::Mappings;
 use super::follow::Reason;
-use super::table::{Owner, TABLE, Table, site_key};
+use super::locate::Located;
+use super::sites::site_key;
+use super::table::{Owner, TABLE};
 use super::{RegisterOptions, Revocation, revoke_all, sweep};
 use crate::handle::{Layout, MAX_CHUNKS, fingerprint};
 use crate::key::KeyFlags;
-use crate::{Error, Kind, RemoteKey, Result, peer, runtime};
+use crate::{Error, Kind, RemoteKey, Result, runtime};
 
 /// How long dropping a registration that owns its memory waits, so that the memory is usually free
 /// when the drop returns.
@@ -36,27 +38,19 @@ pub struct Registration {
     allocator_caches: bool,
 }
 
-/// Locks the table, with the allocation ready to be granted.
-pub(super) fn admit(located: Located) -> Result<(MutexGuard<'static, Table>, Arc<Allocation>)> {
-    let mut table = TABLE.lock();
-    let allocation = match table.sites.get(&site_key(&located.layout)) {
-        Some(site) => site.allocation.clone(),
-        None => {
-            sweep::make_way_for(&mut table, &located.layout)?;
-            let export = || peer::listen().and_then(|_| located.export(peer::new_serial()));
-            Arc::new(MutexGuard::unlocked(&mut table, export)?)
-        }
-    };
-    // Under the lock, so that teardown either sees the new registration or prevents it.
-    runtime::check().map(|()| (table, allocation))
-}
-
 /// The key of the automatic registration that covers memory of this process's own.
 pub(crate) fn automatic_key(ptr: u64, len: usize) -> Result<RemoteKey> {
-    let (mut table, allocation) = admit(Located::find(ptr, len as u64)?)?;
+    let located = Located::find(ptr, len as u64)?;
+    let offset = (ptr - located.layout.base) as usize;
+    if let Some(site) = TABLE.lock().sites.get(&site_key(&located.layout))
+        && let Some(automatic) = site.automatic.as_ref().filter(|it| it.is_given_out)
+    {
+        return automatic.key.slice(offset, len);
+    }
+    let (mut table, allocation) = admit(located)?;
     let automatic = table.automatic(&allocation)?;
     automatic.is_given_out = true;
-    let key = automatic.key.slice((ptr - allocation.layout.base) as usize, len);
+    let key = automatic.key.slice(offset, len);
     if table.grants.contains_key(&site_key(&allocation.layout)) {
         sweep::keep_going(&mut table, true);
     }

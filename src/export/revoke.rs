@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::Registration;
+use super::allocation::Allocation;
 use super::end::Mappings;
-use super::table::{CHANGED, TABLE, Table};
+use super::sites::overlapping;
+use super::table::{CHANGED, Record, TABLE, Table};
 use crate::monitor::wait::{Deadline, Wait};
 use crate::peer::Client;
 use crate::{Error, Holders, PeerId, Result, runtime};
@@ -41,10 +43,12 @@ pub struct Revocation<'a> {
 type Waits<'a> = SmallVec<[(&'a Registration, Option<u64>); 1]>;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Purpose {
+pub(super) enum Purpose {
     Revoke,
-    /// A suspension, a resumption or a refresh.
+    /// A suspension or a resumption.
     Tickets,
+    /// A refresh that began at this time.
+    Refresh(Instant),
     /// A drop, with this much patience.
     Drop(Duration),
     /// Also waits for owners to be dropped.
@@ -96,16 +100,16 @@ impl<'a> Revocation<'a> {
     /// Of the memory that overlaps `range`, ends the automatic registrations that no share needs, and
     /// waits for all that have ended.
     pub(crate) fn of_unneeded(range: Range<u64>, timeout: Duration) -> Self {
-        let overlaps = |address: u64, len: u64| address < range.end && range.start < address + len;
         let mut table = TABLE.lock();
-        let automatic = table.sites.values().filter_map(|site| site.automatic.as_ref());
-        let unneeded =
-            automatic.filter(|it| it.shares == 0 && overlaps(it.key.address, it.key.len));
+        let sites = overlapping(&table.sites, range.clone());
+        let unneeded = sites.filter_map(|site| site.automatic.as_ref().filter(|it| it.shares == 0));
         let unneeded = Vec::from_iter(unneeded.map(|it| it.key.credential.serial));
         table.end(unneeded, Mappings::Close);
-        let ended =
-            table.records.iter().filter(|(_, it)| it.row.is_none() && overlaps(it.address, it.len));
-        let pending = ended.map(|(serial, _)| *serial).collect();
+        let is_within = |serial: &&u64| {
+            let Record { address, len, .. } = table.records[*serial];
+            address < range.end && range.start < address + len
+        };
+        let pending = table.ending.iter().filter(is_within).copied().collect();
         Self::waiting_for(&table, pending, timeout, Purpose::Reclaim)
     }
 
@@ -115,10 +119,11 @@ impl<'a> Revocation<'a> {
         registrations: Waits<'a>,
         mut others: Vec<u64>,
         timeout: Duration,
+        purpose: Purpose,
     ) -> Self {
         others.extend(registrations.iter().filter_map(|(_, ticket)| *ticket));
         others.retain(|serial| table.records.contains_key(serial));
-        Self { registrations, ..Self::waiting_for(table, others, timeout, Purpose::Tickets) }
+        Self { registrations, ..Self::waiting_for(table, others, timeout, purpose) }
     }
 
     fn of(
@@ -166,16 +171,20 @@ impl<'a> Revocation<'a> {
     /// `Ok(false)` means that there is none yet.
     pub fn wait(&mut self, slice: Duration) -> Result<bool> {
         runtime::check_not_forked()?;
-        let is_portable =
-            |(registration, _): &(&Registration, _)| registration.portable.load(Relaxed);
-        match self.wait_for_holders(slice) {
-            Ok(true)
-                if matches!(self.purpose, Purpose::Revoke | Purpose::Tickets)
-                    && self.registrations.iter().any(is_portable) =>
-            {
-                Err(Error::Unverified)
-            }
-            outcome => outcome,
+        if !self.wait_for_holders(slice)? {
+            return Ok(false);
+        }
+        let mut registrations = self.registrations.iter().map(|(registration, _)| registration);
+        if let Purpose::Refresh(start) = self.purpose {
+            let mut allocations = registrations.clone().filter_map(|it| it.allocation.as_ref());
+            let since =
+                |it: &Arc<Allocation>| it.failed_remap.lock().clone().filter(|it| it.0 >= start);
+            allocations.find_map(since).map_or(Ok(()), |failed| Err(failed.1))?;
+        }
+        match self.purpose {
+            Purpose::Drop(_) | Purpose::Reclaim => Ok(true),
+            _ if registrations.any(|it| it.portable.load(Relaxed)) => Err(Error::Unverified),
+            _ => Ok(true),
         }
     }
 

@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use super::allocation::Allocation;
 use super::end::while_registered;
 use super::follow::Reason;
+use super::sites::{Site, site_key};
 use super::sweep;
-use super::table::{CHANGED, Holdings, Registrations, TABLE, Table, site_key};
+use super::table::{CHANGED, Holdings, Registrations, TABLE, Table};
 use crate::driver::OsHandle;
 use crate::handle::Layout;
 use crate::monitor::slot;
@@ -18,7 +19,7 @@ use crate::peer::{
     Answer, Client, Exporter, GrantInfo, GrantRequest, MAX_FDS, MAX_REQUESTS, Part, Places, Refusal,
 };
 use crate::scheduler::Queue;
-use crate::{Error, Handle, Result, runtime};
+use crate::{Error, Handle, Result, copies, runtime};
 
 /// An importer has a grant for each import, and each that it is opening. Its allowance grows with the
 /// registrations, so that one key cannot buy much more host memory than the exporter uses anyway.
@@ -130,15 +131,16 @@ fn serve(client: &Arc<Client>, grant: u64, request: GrantRequest) {
     let allocation = record.allocation.clone();
     let site = table.sites.get(&site_key(&allocation.layout));
     let automatic = site.and_then(|site| site.automatic.as_ref());
-    let is_unpromised =
-        automatic.is_some_and(|it| it.is_given_out && it.key.credential.serial == serial);
+    let is_unpromised = site.is_some_and(Site::is_unpromised);
+    let confirm = automatic.is_some_and(|it| it.is_given_out && it.key.credential.serial == serial);
     let info = GrantInfo {
         address: record.address,
         len: record.len,
         layout: allocation.layout,
         pool: allocation.pool_number(),
         pid: std::process::id(),
-        confirm: is_unpromised,
+        owner: copies::first_id(),
+        confirm,
     };
     if let GrantRequest::Grant { .. } = request {
         let allowance = SPARE_GRANTS + GRANTS_PER_REGISTRATION * table.records.len();
@@ -220,6 +222,14 @@ impl Exporter for Registrations {
 
     fn check(&self, client: &Arc<Client>, call: u64, parts: Vec<Part>) {
         check(client, call, parts);
+    }
+
+    fn remap_failed(&self, client: &Client, grant: u64, reason: &str) {
+        if let Some((allocation, _)) = TABLE.lock().granted(client, grant) {
+            let reason = format!("it cannot map the new pages under its leases: {reason}");
+            let error = Error::PeerFailed { peer: client.peer().id, reason };
+            *allocation.failed_remap.lock() = Some(Box::new((Instant::now(), error)));
+        }
     }
 
     fn keys_released(&self, client: &Client, serials: &[u64]) {

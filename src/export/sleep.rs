@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use super::end::Mappings;
+use super::sites::overlapping;
 use super::table::{Record, Table};
 use crate::peer::{self, Client, Registered, Reply, SuspendedKey};
 
@@ -73,8 +74,7 @@ impl Table {
     pub fn end_spares_under(&mut self, serials: impl Iterator<Item = u64>) -> Vec<u64> {
         let records = serials.filter_map(|serial| self.records.get(&serial));
         let under = rangemap::RangeSet::from_iter(records.map(|it| it.allocation.layout.range()));
-        let sites =
-            self.sites.values().filter(|site| under.overlaps(&site.allocation.layout.range()));
+        let sites = under.into_iter().flat_map(|range| overlapping(&self.sites, range));
         let spares = sites.filter_map(|site| site.automatic.as_ref().filter(|it| it.is_spare()));
         let spares = Vec::from_iter(spares.map(|it| it.key.credential.serial));
         self.end(spares.iter().copied(), Mappings::Close);

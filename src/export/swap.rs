@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rangemap::RangeSet;
 
 use super::follow::Reason;
-use super::table::{TABLE, site_key};
+use super::revoke::Purpose;
+use super::sites::site_key;
+use super::table::TABLE;
 use super::{Registration, Revocation};
 use crate::{Error, Result, Unshareable, runtime};
 
@@ -36,7 +38,8 @@ impl Registration {
     ///
     /// The cost follows the number of those chunks, and the others stay in use. No peer may be using
     /// the changed ones meanwhile, as its work would fault. The call waits up to
-    /// [`Config::peer_timeout`](crate::Config::peer_timeout), and may be repeated.
+    /// [`Config::peer_timeout`](crate::Config::peer_timeout). It may be repeated, also after
+    /// [`Error::PeerFailed`], which names an importer that could not map the new pages under its leases.
     pub fn refresh(&self, offset: usize, len: usize) -> Result<()> {
         runtime::check()?;
         refresh_all([(self, offset, len)], runtime::config().peer_timeout)
@@ -85,7 +88,7 @@ impl<'a> Revocation<'a> {
         let spares = table.end_spares_under(serials());
         let ticket = |serial| table.live(serial).map_or(Some(serial), |record| record.suspension());
         let tickets = registrations.iter().map(|it| (*it, it.serial().and_then(ticket)));
-        Ok(Self::of_tickets(&table, tickets.collect(), spares, timeout))
+        Ok(Self::of_tickets(&table, tickets.collect(), spares, timeout, Purpose::Tickets))
     }
 
     /// Begins a [`resume_all`]. Never waits for a peer.
@@ -104,7 +107,7 @@ impl<'a> Revocation<'a> {
             }
         }
         TABLE.lock().resume(parts.iter().filter_map(|(registration, _)| registration.serial()));
-        Ok(Self::after_news(&parts, timeout))
+        Ok(Self::after_news(&parts, timeout, Purpose::Tickets))
     }
 
     /// Begins a [`refresh_all`]. Never waits for a peer.
@@ -117,14 +120,19 @@ impl<'a> Revocation<'a> {
             Ok((registration, key.address..key.address + key.len))
         };
         let parts: Vec<_> = swaps.into_iter().map(part).collect::<Result<_>>()?;
-        look_at_all(&parts, Reason::Refresh).map(|()| Self::after_news(&parts, timeout))
+        let purpose = Purpose::Refresh(Instant::now());
+        look_at_all(&parts, Reason::Refresh).map(|()| Self::after_news(&parts, timeout, purpose))
     }
 
-    fn after_news(parts: &[(&'a Registration, Range<u64>)], timeout: Duration) -> Self {
+    fn after_news(
+        parts: &[(&'a Registration, Range<u64>)],
+        timeout: Duration,
+        purpose: Purpose,
+    ) -> Self {
         let mut table = TABLE.lock();
         let tickets = table.await_news(parts.iter().map(|(registration, _)| registration.serial()));
         let tickets = parts.iter().map(|(registration, _)| *registration).zip(tickets);
-        Self::of_tickets(&table, tickets.collect(), Vec::new(), timeout)
+        Self::of_tickets(&table, tickets.collect(), Vec::new(), timeout, purpose)
     }
 }
 

@@ -4,13 +4,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hashbrown::HashSet;
 use parking_lot::MutexGuard;
 
 use super::allocation::Allocation;
 use super::end::Mappings;
 use super::follow::Reason;
-use super::table::{Site, TABLE, Table};
+use super::sites::{Site, overlapping};
+use super::table::{TABLE, Table};
 use crate::handle::Layout;
 use crate::scheduler::Queue;
 use crate::{Result, cleanup, runtime};
@@ -27,19 +27,17 @@ const MAX_NEIGHBOURS: usize = 16;
 /// A new allocation also starts a check once this many bytes have been exported since the last one,
 /// or an eighth of what that found mapped. So freed memory that peers pin is bounded in bytes.
 const CHECK_BYTES: u64 = 64 << 20;
-/// How many allocations are remembered, so that exporting them again adds no bytes.
-const MAX_COUNTED: usize = 224;
 
 #[derive(Default)]
 pub struct Schedule {
     /// When the next sweep runs.
     due: Option<Instant>,
+    /// Whether that is as soon as memory with no promise needs.
+    is_quick: bool,
     last_full: Option<Instant>,
     /// The pause that keeps quick sweeps to a twentieth of a core.
     rest: Duration,
     exported_bytes: u64,
-    /// The ids of allocations that have added to `exported_bytes`.
-    counted: HashSet<[u64; 2]>,
     mapped_bytes: u64,
     /// The number of sites at which a new one next checks those that nobody maps.
     collect_at: usize,
@@ -54,11 +52,6 @@ pub fn collect() -> Result<usize> {
     cleanup::enter()?;
     let all = allocations(&TABLE.lock(), false, |_| true);
     revoke_freed(all, Reason::Collect)
-}
-
-/// Whether the host may free it at any time.
-fn is_unpromised(site: &Site) -> bool {
-    site.automatic.as_ref().is_some_and(|automatic| automatic.shares == 0)
 }
 
 fn allocations(
@@ -89,6 +82,10 @@ fn mapped_by_address(table: &Table, chosen: fn(&Site) -> bool) -> impl Iterator<
 
 /// Sees that a sweep is due, after a grant or a change that leaves memory with no promise.
 pub fn keep_going(table: &mut Table, is_unpromised: bool) {
+    if table.sweep.due.is_some() && (table.sweep.is_quick || !is_unpromised) {
+        return;
+    }
+    table.sweep.is_quick = is_unpromised;
     let slow = slow_pause(table);
     let pause = if is_unpromised { table.sweep.rest.clamp(QUICK, slow) } else { slow };
     let due = Instant::now() + pause;
@@ -113,7 +110,7 @@ fn sweep(due: Instant) {
     };
     let old = spares(&table).into_iter().filter(|(_, last_use)| last_use.elapsed() >= KEEP);
     table.end(old.map(|(serial, _)| serial), Mappings::Close);
-    let chosen = mapped_by_address(&table, if is_full { |_| true } else { is_unpromised });
+    let chosen = mapped_by_address(&table, if is_full { |_| true } else { Site::is_unpromised });
     let chosen = chosen.map(|site| site.allocation.clone()).collect();
     if let Err(error) = MutexGuard::unlocked(&mut table, || revoke_freed(chosen, Reason::Routine)) {
         log::debug!("the sweep for freed memory stopped early: {error}");
@@ -122,28 +119,18 @@ fn sweep(due: Instant) {
         table.sweep.last_full = Some(start);
     }
     (table.sweep.due, table.sweep.rest) = (None, 20 * start.elapsed());
-    let any_unpromised = mapped_by_address(&table, is_unpromised).next().is_some();
+    let any_unpromised = mapped_by_address(&table, Site::is_unpromised).next().is_some();
     if !table.grants.is_empty() || !spares(&table).is_empty() {
         keep_going(&mut table, any_unpromised);
     }
 }
 
 /// Revokes the registrations whose memory `new` has taken the place of, and from time to time looks
-/// for other freed memory. It may unlock for a while.
-pub fn make_way_for(table: &mut MutexGuard<Table>, new: &Layout) -> Result<()> {
-    let before_end = table.sites.range(..(new.base + new.len, [0; 2])).rev();
-    let overlapped: Vec<_> = before_end
-        .map(|(_, site)| &site.allocation)
-        .take_while(|old| old.layout.base + old.layout.len > new.base)
-        .take(MAX_NEIGHBOURS)
-        .cloned()
-        .collect();
-    if table.sweep.counted.len() == MAX_COUNTED {
-        table.sweep.counted.clear();
-    }
-    if table.sweep.counted.insert(new.id) {
-        table.sweep.exported_bytes += new.len;
-    }
+/// for other freed memory. `new_bytes` is 0 if it was exported lately. It may unlock for a while.
+pub fn make_way_for(table: &mut MutexGuard<Table>, new: &Layout, new_bytes: u64) -> Result<()> {
+    let overlapped = overlapping(&table.sites, new.range()).take(MAX_NEIGHBOURS);
+    let overlapped = Vec::from_iter(overlapped.map(|site| site.allocation.clone()));
+    table.sweep.exported_bytes += new_bytes;
     if table.sweep.exported_bytes >= CHECK_BYTES.max(table.sweep.mapped_bytes / 8) {
         let mapped = allocations(table, true, |_| true);
         table.sweep.mapped_bytes = mapped.iter().map(|it| it.layout.len).sum();
@@ -153,7 +140,7 @@ pub fn make_way_for(table: &mut MutexGuard<Table>, new: &Layout) -> Result<()> {
     // Memory that no peer maps and that nothing overlaps is found by no other check.
     if table.sites.len() >= table.sweep.collect_at.max(1024) {
         table.sweep.collect_at = usize::MAX;
-        let unpromised = allocations(table, false, is_unpromised);
+        let unpromised = allocations(table, false, Site::is_unpromised);
         let collected = MutexGuard::unlocked(table, || revoke_freed(unpromised, Reason::Routine));
         table.sweep.collect_at = 2 * table.sites.len();
         collected?;

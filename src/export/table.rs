@@ -1,6 +1,6 @@
 //! What this process has registered, and who has it open. No driver call is made under the lock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
@@ -9,7 +9,9 @@ use hashbrown::{HashMap, HashSet};
 use parking_lot::{Condvar, Mutex};
 use smallvec::SmallVec;
 
+use super::admit::Recent;
 use super::allocation::Allocation;
+use super::sites::{Automatic, Site, SiteKey, site_key};
 use super::sleep::Sleep;
 use super::sweep::Schedule;
 use crate::cleanup;
@@ -37,6 +39,8 @@ pub type Owner = Arc<Box<dyn Send + Sync>>;
 pub struct Table {
     /// By serial. A record goes when it has ended, and nothing holds it up.
     pub records: HashMap<u64, Record>,
+    /// The records that have ended, and still wait for something.
+    pub ending: BTreeSet<u64>,
     /// The allocations that have a live registration.
     pub sites: BTreeMap<SiteKey, Site>,
     /// The client tokens and grants on each allocation that has any.
@@ -45,39 +49,8 @@ pub struct Table {
     pub holdings: HashMap<u64, Holdings>,
     /// Owners that a background thread has yet to drop.
     pub owners_dropping: usize,
+    pub recent: Recent,
     pub sweep: Schedule,
-}
-
-/// An allocation's base and id.
-pub type SiteKey = (u64, [u64; 2]);
-
-pub fn site_key(layout: &Layout) -> SiteKey {
-    (layout.base, layout.id)
-}
-
-pub struct Site {
-    pub allocation: Arc<Allocation>,
-    /// Its live registrations, with the automatic one.
-    pub serials: SmallVec<[u64; 2]>,
-    pub automatic: Option<Box<Automatic>>,
-}
-
-/// The library's own registration of a whole allocation. `key_for` gives out slices of it, shares are
-/// opened through it, and a mapping stays under it for a while after the others have closed.
-pub struct Automatic {
-    pub key: RemoteKey,
-    /// Whether `key_for` has given it out. Then it lasts until its memory is freed or reclaimed.
-    pub is_given_out: bool,
-    /// The live shares that use it.
-    pub shares: usize,
-    pub last_use: Instant,
-}
-
-impl Automatic {
-    /// Whether it only keeps mappings open for the allocation's next use.
-    pub fn is_spare(&self) -> bool {
-        !self.is_given_out && self.shares == 0
-    }
 }
 
 /// A registration, or a *ticket*: a record that was never live, and only waits for importers.
@@ -262,10 +235,9 @@ impl Table {
 pub fn serial_behind(layout: &Layout) -> Option<u64> {
     let table = TABLE.lock();
     // The second word of its id changes with its pages.
-    let (_, site) = table
-        .sites
-        .range((layout.base, [layout.id[0], 0])..=(layout.base, [layout.id[0], u64::MAX]))
-        .next()?;
+    let (class, base, [id, _]) = site_key(layout);
+    let (_, site) =
+        table.sites.range((class, base, [id, 0])..=(class, base, [id, u64::MAX])).next()?;
     site.serials.first().copied().filter(|_| site.allocation.layout.len == layout.len)
 }
 

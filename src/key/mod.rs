@@ -8,6 +8,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering::Acquire};
 
+use smallvec::SmallVec;
+
 pub(crate) use location::Location;
 pub use unwatched::Origin;
 pub(crate) use unwatched::Unwatched;
@@ -18,10 +20,11 @@ use crate::{Error, KeyId, Kind, PeerId, Result};
 
 /// Admits its bearer to one registration or mailbox.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
 pub(crate) struct Credential {
     pub issuer: PeerId,
-    pub serial: u64,
     pub secret: [u64; 2],
+    pub serial: u64,
     pub location: Location,
 }
 
@@ -41,15 +44,17 @@ bitflags::bitflags! {
 /// plain data, and needs neither a GPU nor initialisation to parse, slice or drop. `Debug` shows no
 /// secret.
 #[derive(Clone)]
+#[repr(C)]
 pub struct RemoteKey {
-    pub(crate) credential: Credential,
+    // A hit reads only the first 64 bytes.
+    pub(crate) hint: Hint,
+    pub(crate) unwatched: Option<Arc<Unwatched>>,
     pub(crate) address: u64,
     pub(crate) len: u64,
+    pub(crate) credential: Credential,
     pub(crate) kind: Kind,
     pub(crate) flags: KeyFlags,
     pub(crate) gpu: GpuId,
-    pub(crate) unwatched: Option<Arc<Unwatched>>,
-    pub(crate) hint: Hint,
 }
 
 /// Where the cache last found a key, or null. It is no part of the key's value, and keeps nothing alive.
@@ -115,9 +120,10 @@ impl RemoteKey {
     ///
     /// Bytes cannot carry an fd, so those of a key that was built from fds do not parse.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut bytes = vec![0; self.encoded_len()];
+        // Memory that is asked for as zeros comes by the allocator's slow path.
+        let mut bytes = SmallVec::<[u8; 96]>::from_elem(0, self.encoded_len());
         self.encode(&mut bytes);
-        bytes
+        bytes.to_vec()
     }
 
     /// The length of [`RemoteKey::to_bytes`].

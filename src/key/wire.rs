@@ -74,7 +74,18 @@ impl Header {
         let (covered, checksum) = into.split_at_mut(size_of::<Self>() + body.len());
         covered[..size_of::<Self>()].copy_from_slice(self.as_bytes());
         covered[size_of::<Self>()..].copy_from_slice(body);
-        checksum.copy_from_slice(&xxh3_64(covered).to_le_bytes());
+        checksum.copy_from_slice(&self.sum(covered).to_le_bytes());
+    }
+
+    /// The checksum of `covered`, which starts with this header.
+    #[inline(always)]
+    fn sum(&self, covered: &[u8]) -> u64 {
+        // With its length known, the hash of a watched key compiles to straight-line code.
+        if covered.len() == size_of::<Self>() {
+            xxh3_64(self.as_bytes())
+        } else {
+            long_sum(covered)
+        }
     }
 
     /// The header and the body.
@@ -85,12 +96,9 @@ impl Header {
             && (header.magic, header.version) == (MAGIC, VERSION)
             && header.flags <= KeyFlags::all().bits()
             && bytes.len() <= MAX_LEN
+            && header.sum(covered) == u64::from_le_bytes(*checksum)
         {
-            // With its length known, the hash of a watched key compiles to straight-line code.
-            let sum = if body.is_empty() { xxh3_64(header.as_bytes()) } else { long_sum(covered) };
-            if sum == u64::from_le_bytes(*checksum) {
-                return Ok((header, body));
-            }
+            return Ok((header, body));
         }
         Err(diagnose(bytes))
     }

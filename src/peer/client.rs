@@ -220,6 +220,10 @@ impl Client {
             Request::Check { call, parts } => {
                 EXPORTER.get().inspect(|exporter| exporter.check(self, call, parts));
             }
+            Request::RemapFailed { grant, reason } => {
+                let reason = message::shorten(&reason);
+                EXPORTER.get().inspect(|exporter| exporter.remap_failed(self, grant, &reason));
+            }
             Request::Release { grant } if self.senders.close(self, grant) => {}
             Request::Release { grant } => pass_on(grant, GrantRequest::Release),
             Request::Held => _ = EXPORTER.get().inspect(|exporter| exporter.client_is_stuck()),

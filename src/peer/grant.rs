@@ -193,6 +193,12 @@ impl Grant {
         matches!(before, Some(PageWatch::Unchanged))
     }
 
+    /// Fails the exporter's refresh that is under way.
+    pub fn report_failed_remap(&self, error: &Error) {
+        let reason = super::message::shorten(&error.to_string());
+        self.0.link.socket.send(&Request::RemapFailed { grant: self.id(), reason });
+    }
+
     pub fn protocol_error(&self) -> Error {
         self.0.protocol_error()
     }

@@ -43,6 +43,8 @@ pub enum Request {
     Share { serial: u64, proof: Proof, request: ShareRequest },
     /// Has the exporter look at these chunks. Any [`Reply::Pages`] comes before the answer.
     Check { call: u64, parts: Vec<Part> },
+    /// Leases on this grant lack the pages of a refresh. It comes before that refresh's tickets are released.
+    RemapFailed { grant: u64, reason: String },
 }
 
 /// Some bytes of a grant's allocation, as offsets from its base.
@@ -172,6 +174,8 @@ pub struct GrantInfo {
     pub pool: u64,
     /// The exporter's pid in its own namespace, which is all that the driver knows it by.
     pub pid: u32,
+    /// Names the exporter's process, which may have several copies of the library, each with its own id.
+    pub owner: PeerId,
     /// The host may free the memory at any time, so the importer asks again once it has opened it.
     pub confirm: bool,
 }

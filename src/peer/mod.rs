@@ -64,6 +64,8 @@ pub trait Exporter: Sync {
     fn request(&self, client: &Arc<Client>, grant: u64, request: GrantRequest);
     /// An importer wants these pages looked at before it uses them.
     fn check(&self, client: &Arc<Client>, call: u64, parts: Vec<Part>);
+    /// An importer could not put the new pages of a grant under its leases.
+    fn remap_failed(&self, client: &Client, grant: u64, reason: &str);
     /// An importer has let go of these ended registrations.
     fn keys_released(&self, client: &Client, serials: &[u64]);
     /// An importer has died, and has let go of the GPU.

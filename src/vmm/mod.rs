@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 pub use range::AddressRange;
-pub use walk::{Span, chunk_at, is_vmm, walk};
+pub use walk::{Span, chunk_at, end_of_chunks, is_vmm, walk};
 
 use crate::Result;
 use crate::ctx::{self, Context};
@@ -41,14 +41,11 @@ pub fn try_chunk(context: &Context, handle_types: u32) -> Result<()> {
 pub fn give_own_access(mut range: Range<u64>, context: &Context) -> Result<()> {
     let granule = granule(context.ordinal)?;
     while !range.is_empty() {
-        let start = range.start;
-        while let Some((chunk, _)) = chunk_at(range.start)?.filter(|_| !range.is_empty()) {
-            range.start = chunk.end();
+        let len = end_of_chunks(&range)? - range.start;
+        if len > 0 {
+            driver::set_access(range.start, len, context.device, false)?;
         }
-        match range.start - start {
-            0 => range.start += granule,
-            len => driver::set_access(start, len, context.device, false)?,
-        }
+        range.start += len.max(granule);
     }
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! Finds the chunks under a range of this process's memory.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 use zerocopy::{Immutable, IntoBytes};
 
@@ -59,6 +61,18 @@ pub fn chunk_at(ptr: u64) -> Result<Option<(Span, u32)>> {
         found => Ok(found?
             .map(|(base, len)| (Span { base, len, buffer_id: info.buffer_id }, info.handle_types))),
     }
+}
+
+/// Where the chunks that lie side by side from the start of `range` end, or the first of them that reaches
+/// its end. Needs a context.
+pub fn end_of_chunks(range: &Range<u64>) -> Result<u64> {
+    let mut at = range.start;
+    while at < range.end
+        && let Some((chunk, _)) = chunk_at(at)?
+    {
+        at = chunk.end();
+    }
+    Ok(at)
 }
 
 /// Whether device memory that is not managed is VMM memory.

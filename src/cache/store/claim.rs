@@ -46,9 +46,12 @@ impl<M, G: Granted> State<M, G> {
         revoked: &mut Vec<KeyId>,
     ) -> Option<(Obstacle, ImportId)> {
         let (mut done, in_the_way) = (Retirement::default(), self.imports.in_the_way(id, identity));
+        // Two allocations of one exporter are in each other's way only if one has been freed.
+        let excludes =
+            |old: &ImportId| old.exporter == id.exporter && old.allocation != id.allocation;
         let is_newer = |old: &&ImportId| {
             let birth = self.imports.all[*old].identity.map_or(0, |old| old.birth);
-            old.exporter == id.exporter && identity.birth != 0 && birth > identity.birth
+            excludes(old) && identity.birth != 0 && birth > identity.birth
         };
         if let Some(newer) = in_the_way.iter().find(is_newer) {
             return Some((Obstacle::Newer, *newer));
@@ -56,7 +59,7 @@ impl<M, G: Granted> State<M, G> {
         // An import of another exporter with the same handle may well be the same live memory.
         let obstacles = in_the_way
             .into_iter()
-            .map(|old| (self.empty_import(&old, old.exporter == id.exporter, &mut done), old));
+            .map(|old| (self.empty_import(&old, excludes(&old), &mut done), old));
         let worst = obstacles.max_by_key(|(obstacle, _)| *obstacle);
         revoked.append(&mut done.keys);
         worst

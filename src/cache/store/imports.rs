@@ -26,6 +26,9 @@ pub struct ImportId {
 /// overlapping range is open, the driver refuses the new one, or hands back the old memory.
 #[derive(Clone, Copy)]
 pub struct DriverIdentity {
+    /// Names the exporter's process. Imports of one allocation with one owner share the driver's mapping,
+    /// even if other copies of the library have exported them.
+    pub owner: PeerId,
     /// The exporter's range. Empty if unknown.
     pub base: u64,
     pub len: u64,
@@ -61,7 +64,7 @@ pub struct Imports<M> {
     pub all: HashMap<ImportId, Import<M>>,
     /// The end of each range, by exporter, scope and base. The ranges do not overlap.
     by_range: BTreeMap<(PeerId, u64, u64), (u64, ImportId)>,
-    by_handle: HashMap<(u64, [u64; 2]), ImportId>,
+    by_handle: HashMap<(u64, [u64; 2]), SmallVec<[ImportId; 1]>>,
     /// Those whose exporter has died, by its pid.
     by_dead_pid: HashMap<u32, HashSet<ImportId>>,
     /// Those of [`Store::displace`], by exporter and base. The ranges do not overlap.
@@ -151,7 +154,7 @@ impl<M> Imports<M> {
         identity: Option<DriverIdentity>,
     ) -> ImportRef<M, G> {
         if let Some(DriverIdentity { base, len, handle, .. }) = identity {
-            self.by_handle.insert((id.scope, handle), id);
+            self.by_handle.entry((id.scope, handle)).or_default().push(id);
             if len > 0 {
                 self.by_range.insert((id.exporter, id.scope, base), (base + len, id));
             }
@@ -181,7 +184,11 @@ impl<M> Imports<M> {
             self.displaceable.remove(&at);
         }
         let Some(DriverIdentity { base, len, pid, handle, .. }) = import.identity else { return };
-        remove_and_shrink(&mut self.by_handle, &(id.scope, handle));
+        let with_handle = self.by_handle.entry((id.scope, handle)).or_default();
+        with_handle.retain(|other| other != id);
+        if with_handle.is_empty() {
+            remove_and_shrink(&mut self.by_handle, &(id.scope, handle));
+        }
         if len > 0 {
             self.by_range.remove(&(id.exporter, id.scope, base));
         }
@@ -207,9 +214,13 @@ impl<M> Imports<M> {
             let overlaps = |old: DriverIdentity| old.base < end && new.base < old.base + old.len;
             old.scope == id.scope && self.all[*old].identity.is_some_and(overlaps)
         });
-        let same_handle = self.by_handle.get(&(id.scope, new.handle));
+        let same_handle = self.by_handle.get(&(id.scope, new.handle)).into_iter().flatten();
         let all = overlapped.map(|(_, old)| old).chain(of_same_pid).chain(same_handle);
-        all.filter(|old| *old != id).copied().collect()
+        let is_shared = |old: &ImportId| {
+            old.allocation == id.allocation
+                && self.all[old].identity.is_some_and(|it| it.owner == new.owner)
+        };
+        all.filter(|old| !is_shared(old)).copied().collect()
     }
 }
 

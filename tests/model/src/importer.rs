@@ -235,8 +235,14 @@ impl Importer {
     fn load(&self, key: Key) -> Result<Loaded<Memory, Grant>> {
         let grant = key.watched.then(|| self.driver.grant(key)).transpose()?;
         let crate::driver::Allocation { exporter, id, base, len } = key.allocation;
-        let identity =
-            DriverIdentity { base, len, birth: id, pid: 1, handle: [base, exporter.0[1]] };
+        let identity = DriverIdentity {
+            owner: exporter,
+            base,
+            len,
+            birth: id,
+            pid: 1,
+            handle: [base, exporter.0[1]],
+        };
         let id = ImportId { exporter, allocation: [id, 0], scope: 1 };
         let import = match self.store.claim(id, Some(identity), &mut Vec::new())? {
             ImportTurn::Open(import) => import,

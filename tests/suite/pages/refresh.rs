@@ -5,6 +5,8 @@ use testkit::{Memory, Process, Test, World, cache, eventually, tests};
 
 use super::steps::*;
 
+const OUT_OF_MEMORY: i32 = 2;
+
 pub fn tests() -> Vec<Test> {
     tests![
         a_lease_shows_the_new_chunk_once_refresh_returns: VMM,
@@ -16,6 +18,8 @@ pub fn tests() -> Vec<Test> {
         a_sweep_between_the_swap_and_the_refresh_ends_nothing,
         an_import_follows_after_the_key_that_opened_it_has_ended,
         a_chunk_that_cannot_be_mapped_now_is_mapped_at_its_next_use,
+        a_refresh_fails_if_a_lease_cannot_have_the_new_chunk,
+        threads_that_register_at_once_share_one_record_of_the_chunks,
         a_refresh_names_a_stopped_importer_and_bad_bounds,
     ]
 }
@@ -202,7 +206,6 @@ fn a_refresh_names_a_stopped_importer_and_bad_bounds() {
 }
 
 fn a_chunk_that_cannot_be_mapped_now_is_mapped_at_its_next_use() {
-    const OUT_OF_MEMORY: i32 = 2;
     let world = World::new();
     let (exporter, importer) = world.pair();
     let range = range(&exporter, Kind::VmmFd, 2);
@@ -215,4 +218,52 @@ fn a_chunk_that_cannot_be_mapped_now_is_mapped_at_its_next_use() {
     importer.controls().clear_failures();
 
     assert_eq!((importer.stamp(Way::Once, &range, 1), importer.address(&range)), (Ok(2), address));
+}
+
+fn a_refresh_fails_if_a_lease_cannot_have_the_new_chunk() {
+    let world = World::new();
+    let (exporter, importer) = world.pair();
+    let range = range(&exporter, Kind::VmmFd, 2);
+    let (_lease, ptr) = importer.map_all(&range);
+
+    importer.controls().fail_from("cuMemMap", 1, OUT_OF_MEMORY);
+    let error = exporter.run(range.clone(), |range| {
+        range.swap(1, 2);
+        range.registration.get().refresh(CHUNK, CHUNK).unwrap_err().to_string()
+    });
+    assert!(error.contains("new pages") && error.contains("OUT_OF_MEMORY"), "{error}");
+    importer.controls().clear_failures();
+    exporter.run(range, |range| range.refresh(1));
+
+    assert_eq!(stamps(&importer, ptr, 2), [1, 2]);
+}
+
+fn threads_that_register_at_once_share_one_record_of_the_chunks() {
+    // The first registration of a process makes this call between its two looks at the table.
+    const BETWEEN: &str = "cuDeviceGetUuid_v2";
+    let world = World::new();
+    let (exporter, importer) = world.pair();
+    let memory = exporter.run((), |()| {
+        let memory = Memory::reserve(Kind::VmmFd, 0, CHUNK);
+        back(memory, 0, 1);
+        memory
+    });
+    exporter.controls().hang(BETWEEN);
+    let racing =
+        [(); 2].map(|()| exporter.start(memory, |it| Range::of(it, RegisterOptions::new())));
+    eventually("both are registering", || exporter.controls().hung_threads(BETWEEN) == 2);
+    exporter.controls().release(BETWEEN);
+    let ranges = racing.map(|range| range.wait());
+    let (_lease, ptr) = importer.map_all(&ranges[0]);
+
+    importer.controls().record(true);
+
+    for (range, stamp) in ranges.iter().zip(2..) {
+        swap_and_tell(&exporter, range, 0, stamp);
+        assert_eq!(stamps(&importer, ptr, 1), [stamp]);
+        assert_eq!(exporter.run((), |()| collect().unwrap()), 0);
+        importer.map_all(range);
+    }
+    // A second record would find each swap again.
+    assert_eq!(importer.controls().count("cuMemMap"), 2);
 }

@@ -1,8 +1,9 @@
 //! Hosts that free without telling: `key_for`, `collect` and the sweep.
 
-use cuda_ipc_cache::{ErrorKind, Kind, RemoteKey, collect, key_for};
+use cuda_ipc_cache::{Error, ErrorKind, Kind, RemoteKey, collect, key_for, reclaim_range};
 use testkit::{
-    Key, MIB, Memory, Process, Shared, Test, VMM, World, cache, eventually, pattern, tests,
+    Key, MIB, Memory, PATIENCE, Process, Shared, Test, VMM, World, cache, eventually, pattern,
+    tests,
 };
 
 use super::steps::{LEN, Steps};
@@ -17,6 +18,7 @@ pub fn tests() -> Vec<Test> {
         a_failed_open_is_explained_as_far_as_the_exporter_can: [Kind::VmmFabric],
         collect_revokes_what_was_freed_and_nothing_else: Kind::ALL,
         a_new_key_revokes_the_allocation_that_it_replaces: Kind::ALL,
+        reclaiming_a_range_revokes_just_the_keys_that_overlap_it,
         twenty_thousand_tensors_cost_one_open_for_each_segment: Kind::ALL,
     ]
 }
@@ -200,6 +202,24 @@ fn a_new_key_revokes_the_allocation_that_it_replaces(kind: Kind) {
     assert_eq!(exporter.run((), |()| collect().unwrap()), 0, "it is revoked already");
     expect(&importer, &new, 2);
     assert_eq!(importer.fails_to_map(&old).0, "Revoked");
+}
+
+fn reclaiming_a_range_revokes_just_the_keys_that_overlap_it() {
+    const CHUNK: usize = 2 * MIB;
+    World::new().spawn("exporter").run((), |()| {
+        let memory = Memory::of_chunks(Kind::VmmFd, 0, &[CHUNK; 140]);
+        // Runs of chunks that nest, touch and differ in length by up to 140 times.
+        let runs = [0..140, 0..1, 3..10, 3..131, 5..6, 10..18, 130..131, 139..140];
+        for chunk in [0, 4, 9, 10, 17, 18, 130, 131, 139] {
+            let keys = runs.clone().map(|run| key_to(memory, run.start * CHUNK, run.len() * CHUNK));
+            reclaim_range(memory.ptr + (chunk * CHUNK) as u64, CHUNK, PATIENCE).unwrap();
+            let is_revoked = |key: Key| match cache().map(&key, 0) {
+                Err(Error::Revoked) => true,
+                other => other.map(|_| false).unwrap(),
+            };
+            assert_eq!(keys.map(is_revoked), runs.clone().map(|it| it.contains(&chunk)), "{chunk}");
+        }
+    });
 }
 
 fn twenty_thousand_tensors_cost_one_open_for_each_segment(kind: Kind) {

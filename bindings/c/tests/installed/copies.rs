@@ -49,6 +49,11 @@ fn a_stale_mapping_of_one_copy_never_gives_another_old_memory() {
 }
 
 #[test]
+fn two_copies_export_one_allocation() {
+    story("two_copies_export_one_allocation", "one_close_unmaps_all").quietly();
+}
+
+#[test]
 fn one_copy_makes_room_for_another() {
     story("one_copy_makes_room_for_another", "").quietly();
 }

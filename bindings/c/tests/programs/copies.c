@@ -201,6 +201,46 @@ void one_copy_maps_what_another_has_registered(void) {
   }
 }
 
+static void offer_through_two_copies(void) {
+  load(1);
+  for (int i = 0; i < KIND_COUNT; i++) {
+    cic_buffer *buffer = patterned_buffer(KINDS[i]);
+    cic_registration *again;
+    packed_key key;
+    OK(IN(1, cic_register, cic_buffer_ptr(buffer), MIB, &again));
+    OK(IN(1, cic_registration_pack, again, key.bytes, sizeof key.bytes, &key.len));
+    tell_key(key_of(buffer));
+    tell(key.bytes, key.len);
+    meet();
+    OK(cic_revoke(cic_buffer_registration(buffer), PATIENCE_MS));
+    GIVES(TIMEOUT, IN(1, cic_revoke, again, 0));
+    meet();
+    meet();
+    OK(IN(1, cic_revoke, again, PATIENCE_MS));
+    meet();
+  }
+}
+
+// The second key is mapped by the copy that has mapped the first, and then by another.
+void two_copies_export_one_allocation(void) {
+  start_peer(offer_through_two_copies);
+  start_cuda();
+  load(1);
+  for (int i = 0; i < KIND_COUNT; i++) {
+    packed_key first = hear_packed(), second = hear_packed();
+    cic_mapping mappings[] = {map_in(0, &first), map_in(0, &second), map_in(1, &second)};
+    cic_unmap(&mappings[0]);
+    meet();
+    meet();
+    CHECK(open_in_driver() == 1 && holds_pattern(mappings[1].ptr, 0, MIB));
+    cic_unmap(&mappings[1]);
+    IN(1, cic_unmap, &mappings[2]);
+    meet();
+    meet();
+    CHECK(open_in_driver() == 0);
+  }
+}
+
 void one_copy_makes_room_for_another(void) {
   start_peer(offer_each_kind);
   load(1);
