@@ -48,13 +48,15 @@ fn on_threads(threads: usize, count: usize, skewed: bool, step: impl Fn(usize) +
     })
 }
 
-/// What any cache must do: read the key, read the one line that it leads to, and count a lease.
+/// What any cache must do: read the key, read the one line that it leads to, and count a lease. Each step
+/// waits for the last, as a caller that goes on to use its mapping does.
 fn floor(keys: &[Key], skewed: bool) -> Figure {
     #[derive(Clone)]
     #[repr(align(64))]
     struct Line(u64);
     let (lines, leases) = (vec![Line(1); keys.len()], AtomicU64::new(0));
     on_threads(1, keys.len(), skewed, |i| {
+        let i = i + (leases.load(Ordering::Relaxed) >> 60) as usize;
         let at = (black_box(&keys[i]).len() >> 60) + i;
         leases.fetch_add(lines[at].0, Ordering::SeqCst);
     })

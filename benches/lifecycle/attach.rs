@@ -14,22 +14,31 @@ const CHUNK: usize = 2 * MIB;
 /// As many fds as the library sends in one message.
 pub const BATCH: usize = 32;
 
-pub fn by_many() {
+/// The importers, the allocations and the chunks. A real context takes half a gigabyte and a second.
+fn sizes() -> (usize, usize, usize) {
+    if is_real() { (2, 50, 500) } else { (8, 3000, 40_000) }
+}
+
+pub fn one_range() {
+    let (importers, _, chunks) = sizes();
+    rows(&format!("{chunks} chunks of one range"), &[1, importers], (Kind::VmmFd, 1, chunks));
+}
+
+pub fn vmm_allocations() {
+    let (importers, count, _) = sizes();
+    rows(&format!("{count} VMM allocations"), &[1, importers], (Kind::VmmFd, count, 1));
+}
+
+pub fn legacy_allocations() {
+    let (importers, count, _) = sizes();
+    rows(&format!("{count} legacy allocations"), &[importers], (Kind::Legacy, count, 1));
+}
+
+fn rows(what: &str, importers: &[usize], shape: (Kind, usize, usize)) {
     table(&["attaching, with the reported costs", "library", "bare driver", "ratio"]);
-    // A real context takes half a gigabyte and a second.
-    let (importers, allocations, chunks) = if is_real() { (2, 50, 500) } else { (8, 3000, 40_000) };
-    for (importers, kind, allocations, chunks) in [
-        (1, Kind::VmmFd, 1, chunks),
-        (importers, Kind::VmmFd, 1, chunks),
-        (1, Kind::VmmFd, allocations, 1),
-        (importers, Kind::VmmFd, allocations, 1),
-        (importers, Kind::Legacy, allocations, 1),
-    ] {
-        let name = match allocations {
-            1 => format!("{importers} x {chunks} chunks of one range"),
-            _ => format!("{importers} x {allocations} {kind} allocations"),
-        };
-        attempt(&name, || compare(&name, importers, (kind, allocations, chunks)));
+    for &importers in importers {
+        let name = format!("{importers} x {what}");
+        attempt(&name, || compare(&name, importers, shape));
     }
 }
 

@@ -29,7 +29,7 @@ pub fn is_live(key: &RemoteKey) -> bool {
     key.is_watched() && KeyUse::if_live(&key.credential).is_some()
 }
 
-/// Asks for the grant that [`from_exporter`] needs, for a caller that has waited since `start`.
+/// Queues a request for the grant that [`from_exporter`] needs, for a caller that has waited since `start`.
 pub fn ask(key: &RemoteKey, start: Instant) -> Result<Option<Asked>> {
     runtime::check()?;
     key.is_watched().then(|| Grant::ask(&key.credential, start)).transpose()

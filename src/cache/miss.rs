@@ -18,6 +18,8 @@ use crate::{Error, Event, Limits, PeerId, RemoteKey, Result, events, runtime};
 
 /// Grants that one background queue has asked for and not yet opened.
 const OVERLAP: usize = 12;
+/// It asks for more, all in one packet, once only this many are left.
+const ASK_AGAIN_AT: usize = 2;
 /// How long a mapping that the limits do not allow waits for the caller that asked for it.
 const PICK_UP: Duration = Duration::from_secs(1);
 
@@ -79,7 +81,8 @@ pub fn wait_for(index: &CacheIndex, key: &RemoteKey, device: usize) -> Result<Le
             Found::Live(lease) => return Ok(lease),
             Found::Mine(loader) => {
                 let loaded = load::from_open_allocation(key, device).map(Ok).unwrap_or_else(|| {
-                    load::from_exporter(key, device, load::ask(key, Instant::now())?, &index.limits)
+                    let asked = load::ask(key, Instant::now())?.inspect(Asked::send);
+                    load::from_exporter(key, device, asked, &index.limits)
                 });
                 return finish(loader, (key, device), loaded);
             }
@@ -158,27 +161,39 @@ pub fn keep(index: &CacheIndex, key: &RemoteKey, device: usize) {
 fn load_waiting(route: Route) {
     let mut asked: VecDeque<(Miss, Result<Option<Asked>>)> = VecDeque::new();
     loop {
-        let mut waiting = WAITING.lock();
-        let next =
-            waiting.get_mut(&route).filter(|_| asked.len() < OVERLAP).and_then(VecDeque::pop_front);
-        if next.is_none() && asked.is_empty() {
-            return drop(waiting.remove(&route));
-        }
-        drop(waiting);
-        if let Some(miss) = next {
-            match load::from_open_allocation(&miss.key, route.1) {
-                Some(loaded) => miss.finish(route.1, Ok(loaded)),
-                None => {
-                    let grant = load::ask(&miss.key, miss.start);
-                    asked.push_back((miss, grant));
+        if asked.len() <= ASK_AGAIN_AT {
+            let Some(misses) = take_waiting(route, asked.len()) else { return };
+            for miss in misses {
+                match load::from_open_allocation(&miss.key, route.1) {
+                    Some(loaded) => miss.finish(route.1, Ok(loaded)),
+                    None => {
+                        let grant = load::ask(&miss.key, miss.start);
+                        asked.push_back((miss, grant));
+                    }
                 }
             }
-        } else if let Some((miss, grant)) = asked.pop_front() {
+            asked
+                .iter()
+                .rev()
+                .find_map(|(_, it)| it.as_ref().ok()?.as_ref())
+                .inspect(|it| it.send());
+        }
+        if let Some((miss, grant)) = asked.pop_front() {
             let loaded = grant
                 .and_then(|grant| load::from_exporter(&miss.key, route.1, grant, &miss.limits));
             miss.finish(route.1, loaded);
         }
     }
+}
+
+/// As many misses as fit beside those under way. With none of either, it ends the route's job.
+fn take_waiting(route: Route, under_way: usize) -> Option<Vec<Miss>> {
+    let mut waiting = WAITING.lock();
+    let misses = waiting.get_mut(&route)?;
+    if misses.is_empty() && under_way == 0 {
+        return waiting.remove(&route).and(None);
+    }
+    Some(misses.drain(..misses.len().min(OVERLAP - under_way)).collect())
 }
 
 impl Miss {

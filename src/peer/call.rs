@@ -34,12 +34,22 @@ impl Call {
     }
 
     pub(super) fn send(&self, request: Request) {
+        self.queue(request);
+        self.flush();
+    }
+
+    /// Sends what has been queued on its link.
+    pub(super) fn flush(&self) {
+        self.link.state.lock().window.send_waiting(&self.link.socket);
+    }
+
+    pub(super) fn queue(&self, request: Request) {
         let ((serial, expected_proof), answered) = (self.subject, Arc::new(Condvar::new()));
         let (delivery, ring, pages) = Default::default();
         let new = CallState { serial, expected_proof, delivery, answered, ring, pages };
         let mut state = self.link.state.lock();
         state.calls.insert(self.id, new);
-        state.window.submit(self.id, request, &self.link.socket);
+        state.window.add(self.id, request);
     }
 
     /// Closes any fds of an answer that was never taken, and makes room for other requests.
@@ -54,7 +64,7 @@ impl Call {
         Error::PeerFailed { peer: self.link.peer, reason: "its answer makes no sense".into() }
     }
 
-    /// Waits for the answer to `request`, which has been sent. `None` if the link was dropped.
+    /// Waits for the answer to `request`, which has been queued. `None` if the link was dropped.
     ///
     /// The peer timeout counts only the exporter's silence, so a long queue on a busy link fails
     /// nobody. `limit` is the caller's own.
@@ -68,6 +78,7 @@ impl Call {
         let failed = |reason: &str| Error::PeerFailed { peer, reason: reason.into() };
         let mut wait = Wait::new(WHAT, peer, Deadline::NEVER);
         let mut state = link.state.lock();
+        state.window.send_waiting(&link.socket);
         loop {
             let Some(call) = state.calls.get_mut(&self.id) else { return Ok(None) };
             let Some((answer, handle)) = call.delivery.take().map(|delivery| *delivery) else {
@@ -93,7 +104,8 @@ impl Call {
                     wait.deadline = limit;
                     wait.nap(RETRY_AFTER).map_err(|error| error.blaming(peer))?;
                     state = link.state.lock();
-                    state.window.submit(self.id, request.clone(), &link.socket);
+                    state.window.add(self.id, request.clone());
+                    state.window.send_waiting(&link.socket);
                     continue;
                 }
                 Refusal::Revoked => Error::Revoked,

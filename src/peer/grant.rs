@@ -49,7 +49,7 @@ pub struct Fetch {
 /// A check of pages that has been sent.
 pub struct Check(Call, Request, Instant);
 
-/// A grant that has been asked for. Several can be under way at once.
+/// A request for a grant. Several can be under way at once.
 pub struct Asked {
     grant: Grant,
     /// For a registration. It is made first and dropped last, so its revocation waits for the grant.
@@ -76,7 +76,12 @@ fn pause(peer: PeerId, start: Instant) -> Result<()> {
 }
 
 impl Asked {
-    fn send(credential: &Credential, subject: Subject, start: Instant) -> Result<Self> {
+    /// Sends it now, with any others of its link. Waiting for the answer does so too.
+    pub fn send(&self) {
+        self.grant.0.flush();
+    }
+
+    fn new(credential: &Credential, subject: Subject, start: Instant) -> Result<Self> {
         let link = loop {
             match Link::to(credential.issuer, credential.location)? {
                 Some(link) => break link,
@@ -87,7 +92,7 @@ impl Asked {
         let grant =
             Grant(Call::new(link, (credential.serial, secret::issuer_proof(credential.secret))));
         let asked = Self { grant, key, credential: *credential, subject, start };
-        asked.grant.0.send(asked.request());
+        asked.grant.0.queue(asked.request());
         Ok(asked)
     }
 
@@ -112,7 +117,7 @@ impl Asked {
                 return Ok(answered);
             }
             pause(self.credential.issuer, self.start)?;
-            *self = Self::send(&self.credential, self.subject, self.start)?;
+            *self = Self::new(&self.credential, self.subject, self.start)?;
         }
     }
 
@@ -133,18 +138,18 @@ impl Asked {
 }
 
 impl Grant {
-    /// Asks for the allocation under a registration, for a caller that has waited since `start`.
+    /// Queues a request for the allocation under a registration, for a caller that has waited since `start`.
     pub fn ask(credential: &Credential, start: Instant) -> Result<Asked> {
-        Asked::send(credential, Subject::Registration, start)
+        Asked::new(credential, Subject::Registration, start)
     }
 
     pub(super) fn ask_mailbox(credential: &Credential) -> Result<Asked> {
-        Asked::send(credential, Subject::Mailbox, Instant::now())
+        Asked::new(credential, Subject::Mailbox, Instant::now())
     }
 
     /// Makes a link that has the live table, by showing any secret of its exporter's.
     pub(super) fn fetch_table(credential: &Credential) -> Result<()> {
-        let (grant, ..) = Asked::send(credential, Subject::Table, Instant::now())?.answer()?;
+        let (grant, ..) = Asked::new(credential, Subject::Table, Instant::now())?.answer()?;
         let lost = Error::Os { action: "map the exporter's live table", errno: libc::EMFILE };
         grant.0.link.live.get().map(drop).ok_or(lost)
     }

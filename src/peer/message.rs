@@ -1,8 +1,9 @@
-//! What crosses a link, one message to a packet. A key's version also stands for this protocol.
+//! What crosses a link: one reply to a packet, or a few requests. A key's version also stands for this protocol.
 
 use std::ops::Range;
 
 use borsh::{BorshDeserialize, BorshSerialize};
+use smallvec::SmallVec;
 
 use super::secret::Proof;
 use crate::PeerId;
@@ -45,6 +46,26 @@ pub enum Request {
     Check { call: u64, parts: Vec<Part> },
     /// Leases on this grant lack the pages of a refresh. It comes before that refresh's tickets are released.
     RemapFailed { grant: u64, reason: String },
+}
+
+/// One or more requests, back to back.
+pub struct Packet(pub SmallVec<[Request; 1]>);
+
+impl Packet {
+    /// `None` unless `bytes` are just that, and at most `limit` of them.
+    pub fn parse(mut bytes: &[u8], limit: usize) -> Option<Self> {
+        let mut requests = SmallVec::new();
+        while !bytes.is_empty() && requests.len() < limit {
+            requests.push(Request::deserialize(&mut bytes).ok()?);
+        }
+        bytes.is_empty().then_some(Self(requests))
+    }
+}
+
+impl BorshSerialize for Packet {
+    fn serialize<W: std::io::Write>(&self, writer: &mut W) -> std::io::Result<()> {
+        self.0.iter().try_for_each(|request| request.serialize(writer))
+    }
 }
 
 /// Some bytes of a grant's allocation, as offsets from its base.

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use hashbrown::HashMap;
 
-use super::message::Request;
+use super::message::{Packet, Request};
 use super::socket::Socket;
 
 /// Requests for a grant, whose answers bring at most two fds each.
@@ -38,12 +38,12 @@ enum Stage {
 }
 
 impl Window {
-    /// Sends `request` when there is room. The grant must have closed the fds of its last follow-up.
-    pub fn submit(&mut self, grant: u64, request: Request, socket: &Socket) {
+    /// Has the next [`Window::send_waiting`] that finds room send `request`. The grant must have closed
+    /// the fds of its last follow-up.
+    pub fn add(&mut self, grant: u64, request: Request) {
         let class = &mut self.classes[usize::from(!matches!(request, Request::Ask { .. }))];
         class.out.remove(&grant);
         class.waiting.push_back((grant, request));
-        self.send_waiting(socket);
     }
 
     /// With `holds_fds`, the request's room stays taken until [`Window::finish`].
@@ -73,15 +73,31 @@ impl Window {
         self.send_waiting(socket);
     }
 
-    fn send_waiting(&mut self, socket: &Socket) {
-        for (class, limit) in self.classes.iter_mut().zip([MAX_ASKS, MAX_FOLLOW_UPS]) {
-            while class.out.len() < limit
-                && let Some((grant, request)) = class.waiting.pop_front()
-            {
-                class.out.insert(grant, Stage::Unanswered);
-                self.silent_since.get_or_insert_with(Instant::now);
-                socket.send(&request);
-            }
+    /// Requests for grants share a packet, so that each thread on their way wakes once for all of them.
+    pub fn send_waiting(&mut self, socket: &Socket) {
+        let [asks, follow_ups] = &mut self.classes;
+        let asks = Packet(asks.admit(MAX_ASKS).collect());
+        let mut has_sent = !asks.0.is_empty();
+        if has_sent {
+            socket.send(&asks);
         }
+        for request in follow_ups.admit(MAX_FOLLOW_UPS) {
+            socket.send(&request);
+            has_sent = true;
+        }
+        if has_sent {
+            self.silent_since.get_or_insert_with(Instant::now);
+        }
+    }
+}
+
+impl Class {
+    /// Takes the waiting requests for which there is room, and counts them as out.
+    fn admit(&mut self, limit: usize) -> impl Iterator<Item = Request> {
+        std::iter::from_fn(move || {
+            let (grant, request) = (self.out.len() < limit).then(|| self.waiting.pop_front())??;
+            self.out.insert(grant, Stage::Unanswered);
+            Some(request)
+        })
     }
 }
