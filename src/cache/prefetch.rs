@@ -13,26 +13,34 @@ use crate::{Error, RemoteKey, Result, runtime};
 /// Keys that are being mapped in the background. Dropping it ends the wait, and not the work.
 #[must_use]
 pub struct Prefetch {
-    /// The last key first.
-    loads: Vec<(RemoteKey, Arc<Load>)>,
+    /// In the order of the keys. The wait starts with the last, so that it sleeps once and not for each.
+    loads: Vec<Pending>,
     index: Arc<CacheIndex>,
     device: usize,
-    outcome: Result<()>,
+    /// With the position of its key.
+    first_error: Option<(usize, Error)>,
+}
+
+struct Pending {
+    position: usize,
+    key: RemoteKey,
+    load: Arc<Load>,
 }
 
 impl Prefetch {
-    fn start(&mut self, key: &RemoteKey, routes: &mut NewRoutes) {
+    fn start(&mut self, position: usize, key: &RemoteKey, routes: &mut NewRoutes) {
         match miss::start_with(&self.index, key, self.device, false, routes) {
             Ok(Started::Mapped(lease)) => upkeep::end(&lease, Closer::Background),
-            Ok(Started::Loading(load)) => self.loads.push((key.clone(), load)),
-            Err(error) => self.note(Err(error)),
+            Ok(Started::Loading(load)) => {
+                self.loads.push(Pending { position, key: key.clone(), load })
+            }
+            Err(error) => self.fail(position, error),
         }
     }
 
-    /// Keeps the first error.
-    fn note(&mut self, outcome: Result<()>) {
-        if self.outcome.is_ok() {
-            self.outcome = outcome;
+    fn fail(&mut self, position: usize, error: Error) {
+        if self.first_error.as_ref().is_none_or(|(first, _)| position < *first) {
+            self.first_error = Some((position, error));
         }
     }
 
@@ -42,30 +50,31 @@ impl Prefetch {
     pub fn wait(&mut self, timeout: Duration) -> Result<bool> {
         runtime::check_not_forked()?;
         let deadline = Deadline::after(timeout);
-        while let Some((key, load)) = self.loads.last() {
+        while let Some(Pending { key, load, .. }) = self.loads.last() {
             let waited = STORE.await_load(key.exporter(), load, deadline);
             let outcome = match load.outcome() {
                 Some(outcome) => outcome.clone(),
                 None if deadline.has_passed() => return Ok(false),
                 None => return waited.map(|()| false),
             };
-            let Some((key, _)) = self.loads.pop() else { break };
+            let Some(Pending { position, key, .. }) = self.loads.pop() else { break };
             match outcome {
                 // The load may have been refused before a resumption that the caller knows of.
                 Err(Error::Suspended) if load::is_live(&key) => {
-                    self.start(&key, &mut NewRoutes::default())
+                    self.start(position, &key, &mut NewRoutes::default())
                 }
-                outcome => self.note(outcome),
+                Err(error) => self.fail(position, error),
+                Ok(()) => {}
             }
         }
-        self.outcome.clone().map(|()| true)
+        self.first_error.clone().map_or(Ok(true), |(_, error)| Err(error))
     }
 
     /// The error for a caller that has given up after `timeout`: it names the exporter that the wait
     /// is for.
     pub fn timed_out(&self, timeout: Duration) -> Error {
         let error = Error::Timeout { what: "a mapping", after: timeout };
-        error.blaming(self.loads.last().map_or(crate::PeerId::NONE, |(key, _)| key.exporter()))
+        error.blaming(self.loads.last().map_or(crate::PeerId::NONE, |it| it.key.exporter()))
     }
 }
 
@@ -77,12 +86,13 @@ impl RegionCache {
         device: usize,
     ) -> Prefetch {
         let index = self.index.clone();
-        let mut prefetch = Prefetch { loads: Vec::new(), index, device, outcome: Ok(()) };
+        let mut prefetch = Prefetch { loads: Vec::new(), index, device, first_error: None };
         let mut routes = NewRoutes::default();
-        for key in keys.into_iter().filter(|key| !self.contains(key, device)) {
-            prefetch.start(key, &mut routes);
+        for (position, key) in
+            keys.into_iter().enumerate().filter(|(_, key)| !self.contains(key, device))
+        {
+            prefetch.start(position, key, &mut routes);
         }
-        prefetch.loads.reverse();
         prefetch
     }
 
