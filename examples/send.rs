@@ -19,7 +19,7 @@ struct Block(Option<SharedBuffer>, mpsc::Sender<SharedBuffer>);
 
 impl Drop for Block {
     fn drop(&mut self) {
-        _ = self.0.take().map(|memory| self.1.send(memory));
+        self.0.take().into_iter().for_each(|memory| _ = self.1.send(memory));
     }
 }
 

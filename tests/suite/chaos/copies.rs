@@ -16,6 +16,7 @@ const STAMP: usize = 5 * LEN;
 const BLOCK: usize = LEN / 4;
 
 /// What a copy on the host's stream reads.
+#[allow(clippy::large_enum_variant, reason = "each process has one")]
 pub enum Source {
     Offer(Offer),
     Share { seed: u64 },

@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         a_chunk_that_cannot_be_mapped_now_is_mapped_at_its_next_use,
         a_refresh_fails_if_a_lease_cannot_have_the_new_chunk,
         threads_that_register_at_once_share_one_record_of_the_chunks,
+        a_new_registration_does_not_follow_because_an_old_one_did,
         a_refresh_names_a_stopped_importer_and_bad_bounds,
     ]
 }
@@ -266,4 +267,17 @@ fn threads_that_register_at_once_share_one_record_of_the_chunks() {
     }
     // A second record would find each swap again.
     assert_eq!(importer.controls().count("cuMemMap"), 2);
+}
+
+fn a_new_registration_does_not_follow_because_an_old_one_did() {
+    let world = World::new();
+    let (exporter, importer) = world.pair();
+    let range = exporter.run((), |()| {
+        let old = Range::new(Kind::VmmFd, 1, RegisterOptions::new().checked());
+        drop(old.registration.take());
+        let new = Range::of(old.memory, RegisterOptions::new());
+        new.swap(0, 2);
+        new
+    });
+    assert_eq!(importer.fails_to_map(&range.key).0, "Revoked");
 }

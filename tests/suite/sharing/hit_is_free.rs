@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         a_hit_from_bytes_is_free: Kind::ALL,
         a_hit_from_a_parsed_portable_key_is_free,
         two_exporters_with_one_buffer_id_and_address_have_their_own_hits,
+        a_kept_key_never_hits_an_entry_of_another_cache_device_or_key,
     ]
 }
 
@@ -105,5 +106,31 @@ fn two_exporters_with_one_buffer_id_and_address_have_their_own_hits() {
         first.read(0, &mut bytes[..1]).unwrap();
         second.read(0, &mut bytes[1..]).unwrap();
         assert_eq!(bytes, [0, 1]);
+    });
+}
+
+/// The key remembers where its entry was, and that place is given to others.
+fn a_kept_key_never_hits_an_entry_of_another_cache_device_or_key() {
+    let world = World::new();
+    world.need_gpus(2);
+    let (exporter, importer) = world.pair();
+    importer.run(exporter.register_many(Kind::Legacy, 2).0, |keys| {
+        let caches = [(); 2].map(|()| RegionCache::with_limits(Default::default()).unwrap());
+        let counts = |cache: &RegionCache| cache.stats().map(|it| [it.total.misses, it.total.hits]);
+        let map_twice = |cache: &RegionCache, key: &RemoteKey, device| {
+            let [first, second] = [(); 2].map(|()| cache.map(key, device).unwrap());
+            assert_eq!((second.key_id().unwrap(), second.device()), (key.id(), device));
+            assert_eq!(first.ptr(), second.ptr());
+        };
+        map_twice(&caches[0], &keys[0], 0);
+        map_twice(&caches[1], &keys[0], 0);
+        map_twice(&caches[0], &keys[0], 1);
+        assert_eq!(caches.each_ref().map(|it| counts(it).unwrap()), [[2, 2], [1, 1]]);
+
+        caches.iter().for_each(|cache| _ = cache.trim().unwrap());
+        (0..2).for_each(|device| map_twice(&caches[0], &keys[1], device));
+        map_twice(&caches[1], &keys[1], 0);
+        map_twice(&caches[0], &keys[0], 0);
+        assert_eq!(counts(&caches[0]).unwrap(), [5, 5]);
     });
 }
