@@ -26,11 +26,11 @@ pub struct Store {
     /// How many segments `storage` covers.
     segments: usize,
     locks: File,
-    books: Mutex<Books>,
+    inventory: Mutex<Inventory>,
 }
 
 #[derive(Default)]
-struct Books {
+struct Inventory {
     /// The number of [`Hold`]s on each record.
     holds: HashMap<Reference, usize>,
     free_records: Vec<usize>,
@@ -59,7 +59,7 @@ impl Store {
         let process = previous.max(slot as u64) + SLOTS as u64;
         shared.state.slots[slot].process.store(process, SeqCst);
         let store =
-            Self { shared, process, slot, storage, segments, locks, books: Mutex::default() };
+            Self { shared, process, slot, storage, segments, locks, inventory: Mutex::default() };
         if previous != 0 {
             store.inherit();
         }
@@ -69,9 +69,9 @@ impl Store {
         }
     }
 
-    /// Rebuilds the books from the shared state alone, so a death in here loses nothing.
+    /// Rebuilds the inventory from the shared state alone, so a death in here loses nothing.
     fn inherit(&self) {
-        let (shared, books) = (&self.shared, &mut *locked(&self.books));
+        let (shared, inventory) = (&self.shared, &mut *locked(&self.inventory));
         for reference in shared.records(|_| true) {
             self.set_bit(reference, false);
         }
@@ -79,10 +79,10 @@ impl Store {
         let mut charged = [0; crate::MAX_GPUS];
         for reference in shared.records(|claim| claim == self.claim()) {
             if !shared.is_in_use(reference) || self.end(reference, &mut census) {
-                books.free_records.push(reference.index());
+                inventory.free_records.push(reference.index());
                 continue;
             }
-            books.retired.push_back(reference);
+            inventory.retired.push_back(reference);
             let block = shared.record(reference).description.load();
             if block.kind == kind::BLOCK {
                 kept_pages.extend(block.offset / PAGE..(block.offset + block.size) / PAGE);
@@ -100,7 +100,7 @@ impl Store {
             if pages.clone().any(|page| kept_pages.contains(&page)) {
                 for page in pages.filter(|page| !kept_pages.contains(page)) {
                     self.storage.discard(page * PAGE, PAGE);
-                    books.free_pages.give(page, 1);
+                    inventory.free_pages.give(page, 1);
                 }
             } else {
                 self.storage.discard(pages.start * PAGE, SEGMENT_PAGES * PAGE);
@@ -138,45 +138,45 @@ impl Store {
             && state.compare_exchange(seen, next_generation(seen), SeqCst, SeqCst).is_ok()
     }
 
-    fn reclaim(&self, books: &mut Books, reference: Reference) {
+    fn reclaim(&self, inventory: &mut Inventory, reference: Reference) {
         if !self.shared.is_in_use(reference) {
             return;
         }
         if !self.end(reference, &mut Census::default()) {
-            return books.retired.push_back(reference);
+            return inventory.retired.push_back(reference);
         }
-        books.free_records.push(reference.index());
+        inventory.free_records.push(reference.index());
         let block = self.shared.record(reference).description.load();
         if block.kind == kind::BLOCK {
             self.storage.discard(block.offset, block.size);
-            books.free_pages.give(block.offset / PAGE, block.size / PAGE);
+            inventory.free_pages.give(block.offset / PAGE, block.size / PAGE);
             self.shared.state.slots[self.slot].charged[block.gpu as usize]
                 .fetch_sub(block.size, SeqCst);
         }
     }
 
-    fn take_record(&self, books: &mut Books) -> Outcome<usize> {
+    fn take_record(&self, inventory: &mut Inventory) -> Outcome<usize> {
         // Two tries for each new record keep the retired list from outgrowing what is pinned.
         for _ in 0..2 {
-            if let Some(reference) = books.retired.pop_front() {
-                self.reclaim(books, reference);
+            if let Some(reference) = inventory.retired.pop_front() {
+                self.reclaim(inventory, reference);
             }
         }
-        if books.free_records.is_empty() {
+        if inventory.free_records.is_empty() {
             let take = |claim: &std::sync::atomic::AtomicU32| {
                 claim.compare_exchange(0, self.claim(), SeqCst, SeqCst).is_ok()
             };
             let group = self.shared.state.groups.iter().position(take).ok_or(OUT_OF_MEMORY)?;
-            books.free_records.extend(group * GROUP_RECORDS..(group + 1) * GROUP_RECORDS);
+            inventory.free_records.extend(group * GROUP_RECORDS..(group + 1) * GROUP_RECORDS);
         }
-        books.free_records.pop().ok_or(OUT_OF_MEMORY)
+        inventory.free_records.pop().ok_or(OUT_OF_MEMORY)
     }
 
-    fn take_pages(&self, books: &mut Books, pages: u64) -> Outcome<u64> {
+    fn take_pages(&self, inventory: &mut Inventory, pages: u64) -> Outcome<u64> {
         let (claims, run) = (&self.shared.state.segments, pages.div_ceil(SEGMENT_PAGES) as usize);
         let mut starts = 0..(self.segments + 1).saturating_sub(run);
         loop {
-            if let Some(page) = books.free_pages.take(pages) {
+            if let Some(page) = inventory.free_pages.take(pages) {
                 return Ok(page);
             }
             let is_free = |&start: &usize| {
@@ -185,7 +185,7 @@ impl Store {
             let start = starts.find(is_free).ok_or(OUT_OF_MEMORY)?;
             for (segment, claim) in claims.iter().enumerate().skip(start).take(run) {
                 if claim.compare_exchange(0, self.claim(), SeqCst, SeqCst).is_ok() {
-                    books.free_pages.give(segment as u64 * SEGMENT_PAGES, SEGMENT_PAGES);
+                    inventory.free_pages.give(segment as u64 * SEGMENT_PAGES, SEGMENT_PAGES);
                 }
             }
         }
@@ -193,14 +193,14 @@ impl Store {
 
     /// Makes a record. A block, whose size is a multiple of [`PAGE`], gets storage.
     pub fn create(&'static self, description: Description) -> Outcome<Hold> {
-        let books = &mut *locked(&self.books);
+        let inventory = &mut *locked(&self.inventory);
         let mut description =
             Description { creator: self.process, pid: std::process::id().into(), ..description };
-        let index = self.take_record(books)?;
+        let index = self.take_record(inventory)?;
         if description.kind == kind::BLOCK {
             let page = self
-                .take_pages(books, description.size / PAGE)
-                .inspect_err(|_| books.free_records.push(index))?;
+                .take_pages(inventory, description.size / PAGE)
+                .inspect_err(|_| inventory.free_records.push(index))?;
             description.offset = page * PAGE;
             self.shared.state.slots[self.slot].charged[description.gpu as usize]
                 .fetch_add(description.size, SeqCst);
@@ -215,7 +215,7 @@ impl Store {
         let reference = Reference::new(index, state);
         self.set_bit(reference, true);
         record.state.store(state, SeqCst);
-        books.holds.insert(reference, 1);
+        inventory.holds.insert(reference, 1);
         Ok(Hold { store: self, reference })
     }
 
@@ -229,8 +229,8 @@ impl Store {
 
     /// Holds a record, unless it has been reclaimed.
     pub fn hold(&'static self, reference: Reference) -> Option<Hold> {
-        let mut books = locked(&self.books);
-        if !books.holds.contains_key(&reference) {
+        let mut inventory = locked(&self.inventory);
+        if !inventory.holds.contains_key(&reference) {
             // The bit may stand for a later generation that this process holds.
             if !self.shared.is_in_use(reference) {
                 return None;
@@ -241,7 +241,7 @@ impl Store {
                 return None;
             }
         }
-        *books.holds.entry(reference).or_default() += 1;
+        *inventory.holds.entry(reference).or_default() += 1;
         Some(Hold { store: self, reference })
     }
 
@@ -291,21 +291,21 @@ impl Hold {
 
 impl Clone for Hold {
     fn clone(&self) -> Self {
-        *locked(&self.store.books).holds.entry(self.reference).or_default() += 1;
+        *locked(&self.store.inventory).holds.entry(self.reference).or_default() += 1;
         Self { ..*self }
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        let (store, books) = (self.store, &mut *locked(&self.store.books));
-        let count = books.holds.entry(self.reference).or_insert(1);
+        let (store, inventory) = (self.store, &mut *locked(&self.store.inventory));
+        let count = inventory.holds.entry(self.reference).or_insert(1);
         *count -= 1;
         if *count == 0 {
-            books.holds.remove(&self.reference);
+            inventory.holds.remove(&self.reference);
             store.set_bit(self.reference, false);
             if self.is_own() {
-                store.reclaim(books, self.reference);
+                store.reclaim(inventory, self.reference);
             }
         }
     }

@@ -145,6 +145,10 @@ fn arithmetic_follows_width_and_sign() {
         ("cvt.u8.u32 %r0, 0x180", 128),
         ("setp.lt.s32 %p, -1, 0; selp.b32 %r0, 1, 2, %p", 1),
         ("setp.lt.u32 %p, -1, 0; selp.b32 %r0, 1, 2, %p", 2),
+        ("setp.le.s32 %p, 1, 1; selp.b32 %r0, 1, 2, %p", 1),
+        ("setp.ge.s32 %p, -1, 1; selp.b32 %r0, 1, 2, %p", 2),
+        ("setp.gt.s32 %p, 1, -1; selp.b32 %r0, 1, 2, %p", 1),
+        ("setp.eq.s32 %p, -1, 4294967295; selp.b32 %r0, 1, 2, %p", 1),
         ("setp.ne.u32 %p, 1, 2; not.pred %p, %p; selp.b32 %r0, 1, 2, %p", 2),
         ("st.u8 [%out], 254; ld.s8 %r0, [%out]", -2),
     ];

@@ -245,17 +245,17 @@ pub fn free(driver: &Driver, address: u64) -> Outcome {
 }
 
 pub fn free_async(driver: &'static Driver, address: u64, stream: u64) -> Outcome {
-    let lane = driver.lane(stream)?;
+    let stream_ref = driver.stream_ref(stream)?;
     // A capture can free only what it allocated, and the simulator allocates nothing in one.
-    require(!lane.is_capturing(), INVALID_VALUE)?;
+    require(!stream_ref.is_capturing(), INVALID_VALUE)?;
     if address == 0 {
         return Ok(());
     }
     let facts = driver.facts(address).filter(|_| driver.memory().is_freeable(address));
     let buffer_id = facts.ok_or_else(|| bad_free(driver, address))?.buffer_id;
-    if lane.is_idle() {
+    if stream_ref.is_idle() {
         driver.free_buffer(address, buffer_id)
     } else {
-        lane.submit(Op::Free { address, buffer_id }).map(drop)
+        stream_ref.submit(Op::Free { address, buffer_id }).map(drop)
     }
 }

@@ -76,7 +76,7 @@ fn copy(
     driver.current().map_err(|code| if code == INVALID_CONTEXT { INVALID_VALUE } else { code })?;
     driver.spend(Cost::Batch(count));
     let engine = Engine::new(driver, stream)?;
-    driver.captures.refuse(engine.lane, "given a batch copy")?;
+    driver.captures.refuse(engine.stream_ref, "given a batch copy")?;
     if count > driver.config.max_batch {
         driver.link.violation(format_args!(
             "a batch of {count} copies exceeds the {} that are safe",
@@ -103,7 +103,7 @@ fn copy(
     });
     // The copies before a bad one run, although the call fails.
     let has_work = !is_instant && (checked.is_ok() || *at_fault > 0);
-    checked.and(if has_work { plan.submit(engine.lane) } else { Ok(()) })
+    checked.and(if has_work { plan.submit(engine.stream_ref) } else { Ok(()) })
 }
 
 /// The quick check of one side. False means only that the full one has to decide.

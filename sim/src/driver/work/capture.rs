@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::graph::Graph;
-use super::stream::Lane;
+use super::stream::StreamRef;
 use crate::abi::{
     Code, ILLEGAL_STATE, INVALID_VALUE, Outcome, Ptr, STREAM_CAPTURE_IMPLICIT,
     STREAM_CAPTURE_INVALIDATED, STREAM_CAPTURE_UNSUPPORTED, require,
@@ -37,7 +37,7 @@ struct Capture {
 
 impl Capture {
     /// A capture of a blocking stream puts its context's legacy stream off limits.
-    fn blocks(&self, legacy: &Lane) -> bool {
+    fn blocks(&self, legacy: &StreamRef) -> bool {
         self.is_blocking && self.context == legacy.context.id()
     }
 }
@@ -83,34 +83,34 @@ impl Captures {
     }
 
     #[inline(always)]
-    pub(super) fn check_stream(&self, lane: &Lane) -> Outcome {
-        if self.any.load(Relaxed) { self.check_stream_during_capture(lane) } else { Ok(()) }
+    pub(super) fn check_stream(&self, stream_ref: &StreamRef) -> Outcome {
+        if self.any.load(Relaxed) { self.check_stream_during_capture(stream_ref) } else { Ok(()) }
     }
 
     #[cold]
-    fn check_stream_during_capture(&self, lane: &Lane) -> Outcome {
-        if lane.is_legacy() {
-            let hit = |capture: &Capture| capture.blocks(lane);
+    fn check_stream_during_capture(&self, stream_ref: &StreamRef) -> Outcome {
+        if stream_ref.is_legacy() {
+            let hit = |capture: &Capture| capture.blocks(stream_ref);
             return self.invalidate(
-                lane.driver,
+                stream_ref.driver,
                 hit,
                 STREAM_CAPTURE_IMPLICIT,
                 "using the legacy stream",
             );
         }
         require(
-            self.validity(lane.stream.capture.load(Relaxed)) != Some(false),
+            self.validity(stream_ref.stream.capture.load(Relaxed)) != Some(false),
             STREAM_CAPTURE_INVALIDATED,
         )
     }
 
     /// Fails a call that no capturing stream supports.
     #[inline(always)]
-    pub(super) fn refuse(&self, lane: Lane, verb: &str) -> Outcome {
-        match lane.stream.capture.load(Relaxed) {
+    pub(super) fn refuse(&self, stream_ref: StreamRef, verb: &str) -> Outcome {
+        match stream_ref.stream.capture.load(Relaxed) {
             0 => Ok(()),
             origin => self.break_one(
-                lane.driver,
+                stream_ref.driver,
                 origin,
                 STREAM_CAPTURE_UNSUPPORTED,
                 &format!("a stream that was {verb}"),
@@ -137,8 +137,8 @@ impl Captures {
     }
 
     /// The graph that a stream is being captured into.
-    pub(super) fn graph_of(&self, lane: Lane) -> Option<u64> {
-        let origin = lane.stream.capture.load(Relaxed);
+    pub(super) fn graph_of(&self, stream_ref: StreamRef) -> Option<u64> {
+        let origin = stream_ref.stream.capture.load(Relaxed);
         let list = (origin != 0).then(|| locked(&self.list))?;
         list.iter().find(|capture| capture.origin == origin).map(|capture| capture.graph)
     }
@@ -162,11 +162,11 @@ impl Captures {
 }
 
 pub fn begin(driver: &'static Driver, stream: u64, mode: u32) -> Outcome {
-    let lane = driver.find_lane(stream)?;
+    let stream_ref = driver.find_stream_ref(stream)?;
     require(mode <= RELAXED, INVALID_VALUE)?;
-    require(!lane.is_legacy(), STREAM_CAPTURE_UNSUPPORTED)?;
-    require(!lane.is_capturing(), ILLEGAL_STATE)?;
-    let origin = lane.stream.handle();
+    require(!stream_ref.is_legacy(), STREAM_CAPTURE_UNSUPPORTED)?;
+    require(!stream_ref.is_capturing(), ILLEGAL_STATE)?;
+    let origin = stream_ref.stream.handle();
     let graph = locked(&driver.graphs).add(Graph::default());
     let mut list = locked(&driver.captures.list);
     list.push(Capture {
@@ -174,33 +174,33 @@ pub fn begin(driver: &'static Driver, stream: u64, mode: u32) -> Outcome {
         graph,
         thread: sys::thread_id(),
         mode,
-        context: lane.context.id(),
-        is_blocking: lane.is_blocking(),
+        context: stream_ref.context.id(),
+        is_blocking: stream_ref.is_blocking(),
         is_valid: true,
     });
-    lane.stream.capture.store(origin, Relaxed);
+    stream_ref.stream.capture.store(origin, Relaxed);
     driver.captures.any.store(true, Relaxed);
     Ok(())
 }
 
 pub fn end(driver: &'static Driver, stream: u64, out: Ptr<u64>) -> Outcome {
-    let origin = driver.find_lane(stream)?.stream.handle();
+    let origin = driver.find_stream_ref(stream)?.stream.handle();
     let graph = driver.captures.remove(driver, origin).ok_or(ILLEGAL_STATE)?;
     out.set_unless_null(graph);
     require(graph != 0, STREAM_CAPTURE_INVALIDATED)
 }
 
 pub fn status(driver: &'static Driver, stream: u64, out: Ptr<u32>) -> Outcome {
-    let (lane, captures) = (driver.find_lane(stream)?, &driver.captures);
+    let (stream_ref, captures) = (driver.find_stream_ref(stream)?, &driver.captures);
     if !captures.any.load(Relaxed) {
         return out.set(0);
     }
-    let is_blocked =
-        lane.is_legacy() && locked(&captures.list).iter().any(|capture| capture.blocks(&lane));
+    let is_blocked = stream_ref.is_legacy()
+        && locked(&captures.list).iter().any(|capture| capture.blocks(&stream_ref));
     require(!is_blocked, STREAM_CAPTURE_IMPLICIT)?;
     out.set(
         captures
-            .validity(lane.stream.capture.load(Relaxed))
+            .validity(stream_ref.stream.capture.load(Relaxed))
             .map_or(0, |is_valid| if is_valid { 1 } else { 2 }),
     )
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::graph::Replay;
 use super::queue::Op;
 use super::span::{Pins, Span};
-use super::stream::{LEGACY, Lane};
+use super::stream::{LEGACY, StreamRef};
 use crate::abi::{INVALID_VALUE, Outcome, require};
 use crate::driver::Driver;
 use crate::driver::costs::Cost;
@@ -20,7 +20,7 @@ pub const ON_DEVICE: u8 = TO_DEVICE | FROM_DEVICE;
 /// A stream, and the access that its copies need.
 #[derive(Clone, Copy)]
 pub struct Engine {
-    pub lane: Lane,
+    pub stream_ref: StreamRef,
     pub read: Access,
     pub write: Access,
 }
@@ -53,21 +53,21 @@ impl Engine {
     /// Both the current device and the stream's need access.
     #[inline(always)]
     pub fn new(driver: &'static Driver, stream: u64) -> Outcome<Self> {
-        let (current, lane) = (driver.current_if_needed()?, driver.lane(stream)?);
-        let gpus = 1 << current.unwrap_or(lane.context).gpu() | 1 << lane.context.gpu();
-        Ok(Self { lane, read: Access::read(gpus), write: Access::write(gpus) })
+        let (current, stream_ref) = (driver.current_if_needed()?, driver.stream_ref(stream)?);
+        let gpus = 1 << current.unwrap_or(stream_ref.context).gpu() | 1 << stream_ref.context.gpu();
+        Ok(Self { stream_ref, read: Access::read(gpus), write: Access::write(gpus) })
     }
 
     /// Whether valid copies are complete as soon as they are asked for.
     #[inline(always)]
     pub fn is_instant(self) -> bool {
-        !self.lane.driver.moves_bytes() && self.lane.is_idle()
+        !self.stream_ref.driver.moves_bytes() && self.stream_ref.is_idle()
     }
 
     fn span(self, address: u64, len: u64, need: Access, must_be_known: bool) -> Outcome<Span> {
-        let span = self.lane.driver.span(address, len, need)?;
+        let span = self.stream_ref.driver.span(address, len, need)?;
         if must_be_known && span.region.is_none() {
-            return Err(self.lane.driver.misuse(
+            return Err(self.stream_ref.driver.misuse(
                 INVALID_VALUE,
                 format_args!("passed the host address {address:#x} as device memory"),
             ));
@@ -97,9 +97,9 @@ impl Engine {
 
 impl Plan {
     pub fn add(&mut self, engine: Engine, to: u64, from: u64, len: u64, sides: u8) -> Outcome {
-        if engine.lane.is_capturing() {
-            let replay = move |plan: &mut Self, lane| {
-                plan.add(Engine { lane, ..engine }, to, from, len, sides)
+        if engine.stream_ref.is_capturing() {
+            let replay = move |plan: &mut Self, stream_ref| {
+                plan.add(Engine { stream_ref, ..engine }, to, from, len, sides)
             };
             self.replays.push(Arc::new(replay));
         }
@@ -107,7 +107,7 @@ impl Plan {
             self.pins.add_span(to);
             self.pins.add_span(from);
             self.writes_pageable |= to.region.is_none();
-            if !engine.lane.driver.moves_bytes() {
+            if !engine.stream_ref.driver.moves_bytes() {
                 return;
             }
             let (mut source, len) = (from.bytes, len as usize);
@@ -132,15 +132,15 @@ impl Plan {
     }
 
     fn add_fill(&mut self, engine: Engine, to: u64, pattern: [u8; 4], len: u64) -> Outcome {
-        if engine.lane.is_capturing() {
-            let replay = move |plan: &mut Self, lane| {
-                plan.add_fill(Engine { lane, ..engine }, to, pattern, len)
+        if engine.stream_ref.is_capturing() {
+            let replay = move |plan: &mut Self, stream_ref| {
+                plan.add_fill(Engine { stream_ref, ..engine }, to, pattern, len)
             };
             self.replays.push(Arc::new(replay));
         }
         engine.walk(to, to, len, ON_DEVICE, |to, _, len| {
             self.pins.add_span(to);
-            self.pieces.extend(engine.lane.driver.moves_bytes().then_some(Piece {
+            self.pieces.extend(engine.stream_ref.driver.moves_bytes().then_some(Piece {
                 to: to.bytes,
                 from: Source::Pattern(pattern),
                 len: len as usize,
@@ -169,20 +169,20 @@ impl Plan {
         Ok(())
     }
 
-    pub fn run_in_call(self, lane: Lane) -> Outcome {
-        lane.drain()?;
-        self.run(lane.driver).inspect_err(|&code| lane.driver.fault(code))
+    pub fn run_in_call(self, stream_ref: StreamRef) -> Outcome {
+        stream_ref.drain()?;
+        self.run(stream_ref.driver).inspect_err(|&code| stream_ref.driver.fault(code))
     }
 
-    pub fn submit(self, lane: Lane) -> Outcome {
-        if lane.is_capturing() {
-            lane.capture(Some(self.replays));
+    pub fn submit(self, stream_ref: StreamRef) -> Outcome {
+        if stream_ref.is_capturing() {
+            stream_ref.capture(Some(self.replays));
             return Ok(());
         }
         if self.writes_pageable {
-            return self.run_in_call(lane);
+            return self.run_in_call(stream_ref);
         }
-        lane.submit(Op::Run(Box::new(move || self.run(lane.driver)))).map(drop)
+        stream_ref.submit(Op::Run(Box::new(move || self.run(stream_ref.driver)))).map(drop)
     }
 }
 
@@ -193,7 +193,7 @@ fn queue_checked(engine: Engine, to: u64, from: u64, len: u64, sides: u8) -> Out
     }
     let mut plan = Plan::default();
     plan.add(engine, to, from, len, sides)?;
-    plan.submit(engine.lane)
+    plan.submit(engine.stream_ref)
 }
 
 #[inline(always)]
@@ -218,7 +218,7 @@ pub fn queue<const SIDES: u8>(
 pub fn now<const SIDES: u8>(driver: &'static Driver, to: u64, from: u64, len: u64) -> Outcome {
     let (engine, mut plan) = (Engine::new(driver, LEGACY)?, Plan::default());
     plan.add(engine, to, from, len, SIDES)?;
-    plan.run_in_call(engine.lane)
+    plan.run_in_call(engine.stream_ref)
 }
 
 /// A copy between device addresses does not wait for the host, despite its name.
@@ -237,7 +237,7 @@ pub fn between_contexts(
 ) -> Outcome {
     let gpu = |context| driver.context(context).map(|context| 1 << context.gpu());
     let engine = Engine {
-        lane: driver.lane(stream)?,
+        stream_ref: driver.stream_ref(stream)?,
         read: Access::read(gpu(from_context)?),
         write: Access::write(gpu(to_context)?),
     };
@@ -253,10 +253,10 @@ pub fn fill<T: Into<u32>>(
 ) -> Outcome {
     let engine = Engine::new(driver, stream)?;
     let plan = Plan::fill(engine, to, value, count)?;
-    if engine.is_instant() { Ok(()) } else { plan.submit(engine.lane) }
+    if engine.is_instant() { Ok(()) } else { plan.submit(engine.stream_ref) }
 }
 
 pub fn fill_now<T: Into<u32>>(driver: &'static Driver, to: u64, value: T, count: u64) -> Outcome {
     let engine = Engine::new(driver, LEGACY)?;
-    Plan::fill(engine, to, value, count)?.run_in_call(engine.lane)
+    Plan::fill(engine, to, value, count)?.run_in_call(engine.stream_ref)
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::queue::{Op, Point};
-use super::stream::Lane;
+use super::stream::StreamRef;
 use super::timing::Stamp;
 use crate::abi::{
     CAPTURED_EVENT, INVALID_CONTEXT, INVALID_HANDLE, INVALID_VALUE, MAP_FAILED, NOT_READY,
@@ -157,21 +157,21 @@ pub fn destroy(driver: &Driver, handle: u64) -> Outcome {
 }
 
 pub fn record(driver: &'static Driver, handle: u64, stream: u64) -> Outcome {
-    let (event, lane) = (driver.event(handle)?, driver.lane(stream)?);
-    if !event.owner.is(lane.context) {
+    let (event, stream_ref) = (driver.event(handle)?, driver.stream_ref(stream)?);
+    if !event.owner.is(stream_ref.context) {
         return Err(
             driver.misuse(INVALID_HANDLE, "recorded an event in a stream of another context")
         );
     }
-    event.capture.store(lane.stream.capture.load(Relaxed), Relaxed);
+    event.capture.store(stream_ref.stream.capture.load(Relaxed), Relaxed);
     if event.is_timed.load(Relaxed) {
-        event.stamp.record(lane)?;
+        event.stamp.record(stream_ref)?;
     }
-    if lane.is_idle() && !event.is_shared.load(Relaxed) {
+    if stream_ref.is_idle() && !event.is_shared.load(Relaxed) {
         event.point.store(0, Release);
         return Ok(());
     }
-    record_slowly(event, &lane)
+    record_slowly(event, &stream_ref)
 }
 
 /// The one flag asks for an event node in a graph.
@@ -182,14 +182,16 @@ pub fn record_with_flags(driver: &'static Driver, handle: u64, stream: u64, flag
 }
 
 #[inline(never)]
-fn record_slowly(event: &Event, lane: &Lane) -> Outcome {
-    let Some(mut record) = event.shared_record(lane.driver).filter(|_| !lane.is_capturing()) else {
-        event.point.store(lane.submit(Op::Mark)?.0, Release);
+fn record_slowly(event: &Event, stream_ref: &StreamRef) -> Outcome {
+    let Some(mut record) =
+        event.shared_record(stream_ref.driver).filter(|_| !stream_ref.is_capturing())
+    else {
+        event.point.store(stream_ref.submit(Op::Mark)?.0, Release);
         return Ok(());
     };
     record.number = record.event.record().recorded.fetch_add(1, SeqCst) + 1;
-    if !lane.is_idle() {
-        return lane.run(move || record.complete());
+    if !stream_ref.is_idle() {
+        return stream_ref.run(move || record.complete());
     }
     record.complete();
     Ok(())
@@ -212,18 +214,21 @@ pub fn synchronize(driver: &Driver, handle: u64) -> Outcome {
 }
 
 pub fn wait_in_stream(driver: &'static Driver, stream: u64, handle: u64, flags: u32) -> Outcome {
-    let (event, lane) = (driver.event(handle)?, driver.lane(stream)?);
+    let (event, stream_ref) = (driver.event(handle)?, driver.stream_ref(stream)?);
     require(flags <= 1, INVALID_VALUE)?;
     let origin = event.capture.load(Relaxed);
     if origin != 0 {
         // The stream joins the event's capture.
-        require(!lane.is_legacy() && driver.captures.validity(origin).is_some(), CAPTURED_EVENT)?;
-        lane.stream.capture.store(origin, Relaxed);
+        require(
+            !stream_ref.is_legacy() && driver.captures.validity(origin).is_some(),
+            CAPTURED_EVENT,
+        )?;
+        stream_ref.stream.capture.store(origin, Relaxed);
         return Ok(());
     }
     match (event.shared_record(driver), event.point(driver)?) {
-        (Some(record), _) if !record.is_reached() => lane.run(move || record.wait()),
-        (_, point) if !point.is_reached(driver) => lane.submit(Op::After(point)).map(drop),
+        (Some(record), _) if !record.is_reached() => stream_ref.run(move || record.wait()),
+        (_, point) if !point.is_reached(driver) => stream_ref.submit(Op::After(point)).map(drop),
         _ => Ok(()),
     }
 }

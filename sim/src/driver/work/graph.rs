@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::capture;
 use super::copy::Plan;
 use super::queue::Op;
-use super::stream::Lane;
+use super::stream::StreamRef;
 use super::user_object::{UserObject, UserObjects};
 use crate::abi::{INVALID_VALUE, NOT_SUPPORTED, Outcome, Ptr, require};
 use crate::driver::Driver;
@@ -15,7 +15,7 @@ use crate::sys::locked;
 const HANDLE_BASE: u64 = 0x6800_0000_0000;
 
 /// Adds a captured copy or fill to a plan. A graph pins nothing, so each launch validates it anew.
-pub type Replay = Arc<dyn Fn(&mut Plan, Lane) -> Outcome + Send + Sync>;
+pub type Replay = Arc<dyn Fn(&mut Plan, StreamRef) -> Outcome + Send + Sync>;
 
 /// One captured call, or `None` for a kind of work that cannot be replayed.
 type Node = Option<Vec<Replay>>;
@@ -54,7 +54,7 @@ impl Graphs {
     }
 }
 
-impl Lane {
+impl StreamRef {
     /// Adds a node to the graph that this stream is being captured into.
     pub(super) fn capture(self, node: Node) {
         if let Some(handle) = self.driver.captures.graph_of(self) {
@@ -78,17 +78,17 @@ pub fn instantiate(driver: &Driver, out: Ptr<u64>, graph: u64, _flags: u64) -> O
 
 /// Queues every node or none.
 pub fn launch(driver: &'static Driver, graph: u64, stream: u64) -> Outcome {
-    let lane = driver.lane(stream)?;
+    let stream_ref = driver.stream_ref(stream)?;
     let Graph { nodes, retained, .. } = locked(&driver.graphs).get(graph, true)?.clone();
     let plan = |node: Node| {
         let mut plan = Plan::default();
-        node.ok_or(NOT_SUPPORTED)?.iter().try_for_each(|replay| replay(&mut plan, lane))?;
+        node.ok_or(NOT_SUPPORTED)?.iter().try_for_each(|replay| replay(&mut plan, stream_ref))?;
         Ok(plan)
     };
     let plans = nodes.into_iter().map(plan).collect::<Outcome<Vec<_>>>()?;
-    plans.into_iter().try_for_each(|plan| plan.submit(lane))?;
+    plans.into_iter().try_for_each(|plan| plan.submit(stream_ref))?;
     if !retained.is_empty() {
-        lane.submit(Op::Report(Box::new(|_| drop(retained))))?;
+        stream_ref.submit(Op::Report(Box::new(|_| drop(retained))))?;
     }
     Ok(())
 }
@@ -113,7 +113,7 @@ pub fn capture_info(
     count: Ptr<usize>,
 ) -> Outcome {
     capture::status(driver, stream, status)?;
-    if let Some(handle) = driver.captures.graph_of(driver.find_lane(stream)?) {
+    if let Some(handle) = driver.captures.graph_of(driver.find_stream_ref(stream)?) {
         [id, graph].into_iter().for_each(|out| out.set_unless_null(handle));
         [nodes, edges].into_iter().for_each(|out| out.set_unless_null(0));
         count.set_unless_null(0);

@@ -145,10 +145,11 @@ pub fn launch(
     parameters: Ptr<Ptr<u8>>,
     extra: Ptr<u8>,
 ) -> Outcome {
-    let (current, lane) = (driver.current()?, driver.lane(stream)?);
+    let (current, stream_ref) = (driver.current()?, driver.stream_ref(stream)?);
     let modules = locked(&driver.modules);
     let (module, kernel) = modules.functions.get(&function).cloned().ok_or(INVALID_HANDLE)?;
-    if modules.modules[&module].context_id != lane.context.id() || current.id() != lane.context.id()
+    if modules.modules[&module].context_id != stream_ref.context.id()
+        || current.id() != stream_ref.context.id()
     {
         return Err(driver.misuse(INVALID_HANDLE, "launched a kernel in the wrong context"));
     }
@@ -167,7 +168,7 @@ pub fn launch(
     let pointers = if sizes.is_empty() { &[] } else { parameters.slice(sizes.len())? };
     pointers.iter().try_for_each(|pointer| pointer.check())?;
     let moves_bytes = driver.moves_bytes();
-    if !moves_bytes && lane.is_idle() {
+    if !moves_bytes && stream_ref.is_idle() {
         return Ok(());
     }
     let values =
@@ -185,7 +186,7 @@ pub fn launch(
         pins.check(driver)?;
         let mut view = View {
             driver,
-            context: lane.context,
+            context: stream_ref.context,
             touched: HashMap::new(),
             recent: Default::default(),
             exporter_died: false,
@@ -198,5 +199,5 @@ pub fn launch(
             _ => Ok(()),
         }
     };
-    lane.submit(Op::Run(Box::new(run))).map(drop)
+    stream_ref.submit(Op::Run(Box::new(run))).map(drop)
 }

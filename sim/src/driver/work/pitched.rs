@@ -123,7 +123,7 @@ fn plan(engine: Engine, copy: Copy3D) -> Outcome<Option<Plan>> {
     for (side, need) in [(copy.to, engine.write), (copy.from, engine.read)] {
         // All rows of a side must be in one allocation.
         let (start, len) = side.extent(&copy)?;
-        let span = engine.lane.driver.span(start, len, need)?;
+        let span = engine.stream_ref.driver.span(start, len, need)?;
         is_permitted &= span.region.is_some() && span.len == len;
     }
     if is_permitted && engine.is_instant() {
@@ -146,10 +146,10 @@ pub fn queue<C: Copy + Into<Copy3D>>(
 ) -> Outcome {
     driver.spend(Cost::Copy);
     let engine = Engine::new(driver, stream)?;
-    plan(engine, copy.get()?.into())?.map_or(Ok(()), |plan| plan.submit(engine.lane))
+    plan(engine, copy.get()?.into())?.map_or(Ok(()), |plan| plan.submit(engine.stream_ref))
 }
 
 pub fn now<C: Copy + Into<Copy3D>>(driver: &'static Driver, copy: Ptr<C>) -> Outcome {
     let engine = Engine::new(driver, LEGACY)?;
-    plan(engine, copy.get()?.into())?.map_or(Ok(()), |plan| plan.run_in_call(engine.lane))
+    plan(engine, copy.get()?.into())?.map_or(Ok(()), |plan| plan.run_in_call(engine.stream_ref))
 }

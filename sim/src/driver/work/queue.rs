@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Condvar, Mutex, PoisonError};
 
-use super::stream::Lane;
+use super::stream::StreamRef;
 use crate::abi::{OPERATING_SYSTEM, Outcome};
 use crate::controls::state::flag;
 use crate::driver::Driver;
@@ -88,18 +88,18 @@ impl Queue {
         }
     }
 
-    pub(super) fn push(&'static self, lane: Lane, op: Op) -> Outcome<Point> {
+    pub(super) fn push(&'static self, stream_ref: StreamRef, op: Op) -> Outcome<Point> {
         let mut state = locked(&self.state);
         if !state.has_thread {
             let thread = std::thread::Builder::new().name("cuda-sim-stream".into());
-            thread.spawn(move || self.serve(lane)).or(Err(OPERATING_SYSTEM))?;
+            thread.spawn(move || self.serve(stream_ref)).or(Err(OPERATING_SYSTEM))?;
             state.has_thread = true;
         }
-        lane.context.blocking_work.fetch_add(lane.is_blocking().into(), Relaxed);
+        stream_ref.context.blocking_work.fetch_add(stream_ref.is_blocking().into(), Relaxed);
         self.submitted.fetch_add(1, Release);
         state.ops.push_back(op);
         self.changed.notify_all();
-        Ok(self.end(lane.stream.handle()))
+        Ok(self.end(stream_ref.stream.handle()))
     }
 
     /// Lets the queue run dry, and then gives the stream's slot back.
@@ -112,10 +112,10 @@ impl Queue {
         }
     }
 
-    fn serve(&self, lane: Lane) {
+    fn serve(&self, stream_ref: StreamRef) {
         // Signals are for the host's threads.
         sys::block_signals();
-        let driver = lane.driver;
+        let driver = stream_ref.driver;
         loop {
             let wait = self
                 .changed
@@ -123,14 +123,14 @@ impl Queue {
             let mut state = wait.unwrap_or_else(PoisonError::into_inner);
             let Some(op) = state.ops.pop_front() else {
                 *state = State::default();
-                return driver.streams.slab.recycle(lane.stream.handle());
+                return driver.streams.slab.recycle(stream_ref.stream.handle());
             };
             drop(state);
             sys::wait_until(&driver.controls.flags, |flags| {
                 flags & flag::PAUSED == 0 || flags & flag::SHUT_DOWN != 0
             });
-            run(lane, op);
-            lane.context.blocking_work.fetch_sub(lane.is_blocking().into(), Release);
+            run(stream_ref, op);
+            stream_ref.context.blocking_work.fetch_sub(stream_ref.is_blocking().into(), Release);
             let _state = locked(&self.state);
             self.completed.fetch_add(1, Release);
             self.changed.notify_all();
@@ -138,9 +138,9 @@ impl Queue {
     }
 }
 
-fn run(lane: Lane, op: Op) {
-    let driver = lane.driver;
-    match (op, driver.health().and_then(|()| lane.stream.owner.get(driver).map(drop))) {
+fn run(stream_ref: StreamRef, op: Op) {
+    let driver = stream_ref.driver;
+    match (op, driver.health().and_then(|()| stream_ref.stream.owner.get(driver).map(drop))) {
         (Op::Report(report), health) => report(health),
         (Op::Mark, _) | (_, Err(_)) => {}
         // A fault reaches later work through the driver's health, and a bad free as a violation.

@@ -5,12 +5,12 @@ use std::time::Duration;
 use super::copy::Engine;
 use super::queue::Op;
 use super::span::Pins;
-use super::stream::Lane;
+use super::stream::StreamRef;
 use crate::abi::{HostFn, INVALID_VALUE, Outcome, StreamCallback, require};
 use crate::driver::Driver;
 use crate::driver::memory::table::{Access, kind};
 
-impl Lane {
+impl StreamRef {
     /// Queues work that cannot fault.
     pub(super) fn run(self, work: impl FnOnce() + Send + 'static) -> Outcome {
         let work = move || {
@@ -24,7 +24,7 @@ impl Lane {
 pub fn host_function(driver: &'static Driver, stream: u64, function: HostFn, data: u64) -> Outcome {
     let function = function.ok_or(INVALID_VALUE)?;
     // SAFETY: the caller passed the function with the data that it takes.
-    driver.lane(stream)?.run(move || unsafe { function(data) })
+    driver.stream_ref(stream)?.run(move || unsafe { function(data) })
 }
 
 pub fn callback(
@@ -34,13 +34,13 @@ pub fn callback(
     data: u64,
     flags: u32,
 ) -> Outcome {
-    let (lane, function) =
-        (driver.lane(stream)?, function.filter(|_| flags == 0).ok_or(INVALID_VALUE)?);
-    driver.captures.refuse(lane, "given a callback")?;
+    let (stream_ref, function) =
+        (driver.stream_ref(stream)?, function.filter(|_| flags == 0).ok_or(INVALID_VALUE)?);
+    driver.captures.refuse(stream_ref, "given a callback")?;
     // SAFETY: the caller passed the function with the data that it takes.
     let report =
         move |health: Outcome| unsafe { function(stream, health.err().unwrap_or(0), data) };
-    lane.submit(Op::Report(Box::new(report))).map(drop)
+    stream_ref.submit(Op::Report(Box::new(report))).map(drop)
 }
 
 /// The CPU address of an aligned `T`, and the pin that keeps it there.
@@ -69,7 +69,7 @@ pub fn write_value<T: Send + 'static>(
         unsafe { (bytes as *mut T).write_volatile(value) };
         Ok(())
     };
-    engine.lane.submit(Op::Run(Box::new(write))).map(drop)
+    engine.stream_ref.submit(Op::Run(Box::new(write))).map(drop)
 }
 
 pub fn wait_value<T: Into<u64> + 'static>(
@@ -101,5 +101,5 @@ pub fn wait_value<T: Into<u64> + 'static>(
         std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
         Ok(())
     };
-    engine.lane.submit(Op::Run(Box::new(wait))).map(drop)
+    engine.stream_ref.submit(Op::Run(Box::new(wait))).map(drop)
 }

@@ -49,9 +49,9 @@ pub enum Implicit {
     ContextWaits,
 }
 
-/// A stream that is ready to be given work.
+/// A live stream, with its context and driver: all that is needed to give it work.
 #[derive(Clone, Copy)]
-pub struct Lane {
+pub struct StreamRef {
     pub driver: &'static Driver,
     pub stream: &'static Stream,
     pub context: &'static Context,
@@ -104,10 +104,10 @@ impl Stream {
 impl Driver {
     /// Finds a stream, whatever its capture's state.
     #[inline(always)]
-    pub(super) fn find_lane(&'static self, handle: u64) -> Outcome<Lane> {
+    pub(super) fn find_stream_ref(&'static self, handle: u64) -> Outcome<StreamRef> {
         let handle = if handle <= PER_THREAD { self.default_stream(handle)? } else { handle };
         let stream = self.streams.slab.get(handle).ok_or_else(|| bad_stream(self, handle))?;
-        Ok(Lane { driver: self, stream, context: stream.owner.get(self)? })
+        Ok(StreamRef { driver: self, stream, context: stream.owner.get(self)? })
     }
 
     #[inline(never)]
@@ -123,10 +123,10 @@ impl Driver {
     }
 
     #[inline(always)]
-    pub(in crate::driver) fn lane(&'static self, handle: u64) -> Outcome<Lane> {
-        let lane = self.find_lane(handle)?;
-        self.captures.check_stream(&lane)?;
-        Ok(lane)
+    pub(in crate::driver) fn stream_ref(&'static self, handle: u64) -> Outcome<StreamRef> {
+        let stream_ref = self.find_stream_ref(handle)?;
+        self.captures.check_stream(&stream_ref)?;
+        Ok(stream_ref)
     }
 
     pub(super) fn streams_of<'a>(
@@ -174,7 +174,7 @@ fn bad_stream(driver: &Driver, handle: u64) -> i32 {
     )
 }
 
-impl Lane {
+impl StreamRef {
     #[inline(always)]
     pub fn is_blocking(self) -> bool {
         self.stream.is_blocking()
@@ -285,14 +285,15 @@ pub fn destroy(driver: &Driver, handle: u64) -> Outcome {
 }
 
 pub fn synchronize(driver: &'static Driver, handle: u64) -> Outcome {
-    driver.lane(handle)?.drain()
+    driver.stream_ref(handle)?.drain()
 }
 
 pub fn query(driver: &'static Driver, handle: u64) -> Outcome {
-    let lane = driver.lane(handle)?;
-    driver.captures.refuse(lane, "queried")?;
+    let stream_ref = driver.stream_ref(handle)?;
+    driver.captures.refuse(stream_ref, "queried")?;
     require(
-        lane.stream.queue.is_empty() && (!lane.is_legacy() || !lane.may_have_to_wait()),
+        stream_ref.stream.queue.is_empty()
+            && (!stream_ref.is_legacy() || !stream_ref.may_have_to_wait()),
         NOT_READY,
     )?;
     driver.health()

@@ -7,30 +7,30 @@ use crate::abi::{Outcome, Ptr};
 use crate::driver::Driver;
 
 pub fn context(driver: &'static Driver, handle: u64, out: Ptr<u64>) -> Outcome {
-    out.set(driver.find_lane(handle)?.context.handle())
+    out.set(driver.find_stream_ref(handle)?.context.handle())
 }
 
 /// No context is a green one.
 pub fn contexts(driver: &'static Driver, handle: u64, out: Ptr<u64>, green: Ptr<u64>) -> Outcome {
-    out.set_unless_null(driver.find_lane(handle)?.context.handle());
+    out.set_unless_null(driver.find_stream_ref(handle)?.context.handle());
     green.set_unless_null(0);
     Ok(())
 }
 
 pub fn device(driver: &'static Driver, handle: u64, out: Ptr<i32>) -> Outcome {
-    out.set(driver.find_lane(handle)?.context.ordinal() as i32)
+    out.set(driver.find_stream_ref(handle)?.context.ordinal() as i32)
 }
 
 pub fn flags(driver: &'static Driver, handle: u64, out: Ptr<u32>) -> Outcome {
-    out.set(if driver.find_lane(handle)?.is_blocking() { 0 } else { NON_BLOCKING })
+    out.set(if driver.find_stream_ref(handle)?.is_blocking() { 0 } else { NON_BLOCKING })
 }
 
 pub fn id(driver: &'static Driver, handle: u64, out: Ptr<u64>) -> Outcome {
-    out.set(driver.find_lane(handle)?.stream.handle())
+    out.set(driver.find_stream_ref(handle)?.stream.handle())
 }
 
 pub fn priority(driver: &'static Driver, handle: u64, out: Ptr<i32>) -> Outcome {
-    out.set(driver.find_lane(handle)?.stream.priority.load(Relaxed))
+    out.set(driver.find_stream_ref(handle)?.stream.priority.load(Relaxed))
 }
 
 pub fn priority_range(driver: &Driver, least: Ptr<i32>, greatest: Ptr<i32>) -> Outcome {

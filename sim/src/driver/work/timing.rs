@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
-use super::stream::Lane;
+use super::stream::StreamRef;
 use crate::abi::{INVALID_HANDLE, NOT_READY, Outcome, Ptr};
 use crate::driver::Driver;
 use crate::sys::locked;
@@ -18,15 +18,15 @@ impl Stamp {
     }
 
     #[inline(never)]
-    pub fn record(&self, lane: Lane) -> Outcome {
-        if lane.is_capturing() {
+    pub fn record(&self, stream_ref: StreamRef) -> Outcome {
+        if stream_ref.is_capturing() {
             self.clear();
             return Ok(());
         }
         let time = locked(&self.0).insert(Arc::default()).clone();
         let take = move || _ = time.set(Instant::now());
-        if !lane.is_idle() {
-            return lane.run(take);
+        if !stream_ref.is_idle() {
+            return stream_ref.run(take);
         }
         take();
         Ok(())

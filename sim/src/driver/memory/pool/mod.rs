@@ -227,7 +227,7 @@ pub fn allocate(
     handle: u64,
     stream: u64,
 ) -> Outcome {
-    require(!driver.lane(stream)?.is_capturing(), NOT_SUPPORTED)?;
+    require(!driver.stream_ref(stream)?.is_capturing(), NOT_SUPPORTED)?;
     let mut memory = driver.memory();
     let pool = memory.pools.get(driver, handle)?;
     require(!pool.is_imported && !out.is_null(), INVALID_VALUE)?;
@@ -247,7 +247,7 @@ pub fn allocate_from_current(
     size: u64,
     stream: u64,
 ) -> Outcome {
-    let ordinal = driver.lane(stream)?.context.ordinal();
+    let ordinal = driver.stream_ref(stream)?.context.ordinal();
     let pool = driver.memory().pools.currents[ordinal];
     allocate(driver, out, size, pool, stream)
 }
