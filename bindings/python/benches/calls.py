@@ -5,7 +5,6 @@
 which then moves no bytes: the figures are the host's share of the work, and say nothing of a GPU.
 """
 
-import ctypes
 import multiprocessing
 import os
 import pickle
@@ -19,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import cuda_ipc_cache as cic
+import driver
 
 BLOCK = 256
 COUNTS = (1, 1024, 100_000, 1_000_000)
@@ -130,13 +130,12 @@ def use_simulator(machine: str) -> None:
         raise SystemExit(f"there is no {library}\n\n{__doc__}")
     os.environ["CUDA_IPC_CACHE_DRIVER"] = str(library)
     os.environ["CUDA_SIM_MACHINE"] = machine
-    ctypes.CDLL(str(library)).cuSimControl(None, b"no_bytes")
+    driver.control("no_bytes")
 
 
 def main() -> None:
-    is_real = os.environ.get("CIC_TEST_DRIVER", "sim").lower() == "real"
     with tempfile.TemporaryDirectory(prefix="cuda-sim-") as machine:
-        if not is_real:
+        if not driver.IS_REAL:
             use_simulator(machine)
         spawn = multiprocessing.get_context("spawn")
         ours, theirs = spawn.Pipe()
@@ -144,8 +143,10 @@ def main() -> None:
         exporter.start()
         theirs.close()
         key, info = ours.recv(), cic.driver_info()
-        driver = f"real, {info.devices[0].name}" if is_real else "SIMULATED, with no bytes moved"
-        print(f"driver {info.version}: {driver}; blocks of {BLOCK} bytes; {SAMPLES} samples\n")
+        label = (
+            f"real, {info.devices[0].name}" if driver.IS_REAL else "SIMULATED, with no bytes moved"
+        )
+        print(f"driver {info.version}: {label}; blocks of {BLOCK} bytes; {SAMPLES} samples\n")
         print(f"{'':<52}{'median, ns':>14}{'least, ns':>14}{'a block':>10}")
         with cic.SharedBuffer(SIZE) as local:
             time_keys(key, local)

@@ -5,7 +5,6 @@ GPU it then checks the bytes, and times the copies beside PyTorch's, the driver'
 contiguous copy. With no GPU, run it under `cuda-ipc-cache simulate`.
 """
 
-import ctypes
 import functools
 import gc
 import importlib.util
@@ -21,8 +20,9 @@ import numpy as np
 import torch
 
 import cuda_ipc_cache as cic
+import driver
 
-IS_SIMULATED = hasattr(ctypes.CDLL("libcuda.so.1"), "cuSimControl")
+IS_SIMULATED = driver.is_simulated()
 LAYERS, PAGES, TOKENS, HEADS, DIM = 32, 640, 16, 8, 128
 # UCX gets no transport that opens a network socket, and NIXL no telemetry.
 CONFINED = {
@@ -268,9 +268,9 @@ def main() -> None:
     gc.freeze()
     info = cic.driver_info()
     if IS_SIMULATED:
-        assert ctypes.CDLL("libcuda.so.1").cuSimControl(None, b"no_bytes") == 0
-    driver = "SIMULATED" if IS_SIMULATED else f"real, {info.devices[0].name}"
-    print(f"driver {info.version}: {driver}; PyTorch {torch.__version__}")
+        driver.control("no_bytes")
+    label = "SIMULATED" if IS_SIMULATED else f"real, {info.devices[0].name}"
+    print(f"driver {info.version}: {label}; PyTorch {torch.__version__}")
     comparisons = [] if IS_SIMULATED else [compare_requests, compare_reshard]
     for job in [*comparisons, time_reshard, time_requests]:
         job(pipe)

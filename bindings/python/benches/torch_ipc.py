@@ -6,7 +6,6 @@ figures are then the host's share of the work, and say nothing of a GPU.
 
 import argparse
 import contextlib
-import ctypes
 import gc
 import pickle
 import statistics
@@ -23,12 +22,12 @@ import torch.multiprocessing
 
 import cuda_ipc_cache as cic
 import cuda_ipc_cache.torch
+import driver
 
 CHECKED = 1024  # The elements of each tensor that change with each step, and are checked.
 MAX_WARM_STEPS = 1001
 SECONDS_A_ROW = 1.5  # No warm step but the first starts after this.
-DRIVER = ctypes.CDLL("libcuda.so.1")
-IS_SIMULATED = hasattr(DRIVER, "cuSimControl")
+IS_SIMULATED = driver.is_simulated()
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--large", action="store_true", help="add 100,000 tensors and 8 receivers")
@@ -111,14 +110,14 @@ def background_seconds() -> float:
 
 def driver_calls() -> int:
     """Those since it was last called. The simulator counts them from the first time on."""
-    calls: int = DRIVER.cuSimRead(None, b"*")
-    DRIVER.cuSimControl(None, b"record,clear_calls")
+    calls = driver.read("*")
+    driver.control("record,clear_calls")
     return calls
 
 
 def stop_counting() -> int:
     calls = driver_calls()
-    DRIVER.cuSimControl(None, b"reset")
+    driver.control("reset")
     return calls
 
 
@@ -269,8 +268,8 @@ def main() -> None:
     receivers = [start_receiver() for _ in range(max(work.receivers for work in works))]
     prepare_process()
     info = cic.driver_info()
-    driver = "SIMULATED" if IS_SIMULATED else f"real, {info.devices[0].name}"
-    print(f"driver {info.version}: {driver}; PyTorch {torch.__version__}")
+    label = "SIMULATED" if IS_SIMULATED else f"real, {info.devices[0].name}"
+    print(f"driver {info.version}: {label}; PyTorch {torch.__version__}")
     unit = "microseconds of CPU time" if OPTIONS.cpu_time else "microseconds"
     print(f"{unit} for each tensor and receiver; driver calls in a whole warm step\n")
     columns = ("first", "warm", "= send", "+ open", "+ drop", "+ other", "calls")
