@@ -7,7 +7,7 @@ use cuda_ipc_cache::{Error, Kind, SharedBuffer};
 use tempfile::TempDir;
 
 use crate::sim::{self, Machine};
-use crate::{Process, Spawn, skip};
+use crate::{PATIENCE, Process, Spawn, skip};
 
 /// Whether `CIC_TEST_DRIVER` asks for the real driver.
 pub fn is_real() -> bool {
@@ -23,7 +23,6 @@ pub fn driver_label() -> String {
     if is_real() { real().label.clone() } else { "the simulator (not a GPU)".into() }
 }
 
-#[derive(borsh::BorshSerialize, borsh::BorshDeserialize)]
 struct Abilities {
     label: String,
     gpus: usize,
@@ -33,15 +32,24 @@ struct Abilities {
 fn real() -> &'static Abilities {
     static REAL: OnceLock<Abilities> = OnceLock::new();
     REAL.get_or_init(|| {
-        World::on_real_driver().spawn("probe").run((), |()| {
+        // Each kind has a process of its own, so that a crash costs only that kind's tests.
+        let world = World::on_real_driver();
+        let probes = Kind::ALL.map(|kind| (kind, world.spawn(kind.name())));
+        let (mut label, gpus) = probes[0].1.run((), |()| {
             let info = cuda_ipc_cache::driver_info().unwrap_or_else(|error| panic!("{error}"));
             let (gpus, name) = (info.devices.len(), &info.devices[0].name);
-            let has = |kind: &Kind| {
-                !matches!(SharedBuffer::with_kind(*kind, 0, 1), Err(Error::Unsupported { .. }))
-            };
-            let label = format!("real, version {}, {gpus} x {name}", info.version);
-            Abilities { label, gpus, kinds: Kind::ALL.into_iter().filter(has).collect() }
-        })
+            (format!("real, version {}, {gpus} x {name}", info.version), gpus)
+        });
+        let has =
+            |kind| !matches!(SharedBuffer::with_kind(kind, 0, 1), Err(Error::Unsupported { .. }));
+        let mut kinds = Vec::new();
+        for (kind, asked) in probes.each_ref().map(|(kind, it)| (*kind, it.start(*kind, has))) {
+            match asked.outcome_within(PATIENCE) {
+                Ok(has) => kinds.extend(has.then_some(kind)),
+                Err(_) => label += &format!("; A {kind} BUFFER CRASHES OR HANGS"),
+            }
+        }
+        Abilities { label, gpus, kinds }
     })
 }
 

@@ -1,4 +1,4 @@
-//! The simulator's yes-or-no settings, each of which stands for a point where real drivers disagree.
+//! The simulator's settings that stand for a point where real drivers or machines differ.
 
 use testkit::sim::Config;
 
@@ -14,6 +14,7 @@ pub fn with_each_switched(case: &'static Case, simulator: &Abilities) -> Vec<(St
         let (name, value) = item.split_once('=')?;
         Some(format!("{name}={}", !value.parse::<bool>().ok()?))
     });
+    let switched = switched.chain(["fabric=not_permitted".into()]);
     let run = |setting: String| {
         let config: Config = format!("{text},{setting}").parse().expect("a setting");
         let abilities = Abilities { driver: Driver::Simulator(config), ..simulator.clone() };

@@ -5,7 +5,7 @@ use cuda_ipc_cache::{Kind, Notifier, PeerAddress};
 use super::check::{Check, Status};
 use crate::args::Doctor;
 use crate::driver::Driver;
-use crate::failure::{Class, Result};
+use crate::failure::{Class, Failure, Result};
 use crate::link::{Link, Request};
 use crate::trial;
 
@@ -28,7 +28,10 @@ pub fn checks(link: &mut Link, driver: &Driver, options: &Doctor) -> Result<Vec<
         // A GPU that claims a kind and then refuses it lacks only an IMEX channel.
         let claimed = driver.info.devices[device].kinds.contains(&kind);
         let status = match failure.class {
-            Class::Disconnected => return Err(failure),
+            Class::Disconnected => {
+                let message = format!("with {kind} memory, {}", failure.message);
+                return Err(Failure::new(Class::Disconnected, message));
+            }
             Class::Unavailable if required.is_empty() && claimed => Status::Warning,
             Class::Unavailable if required.is_empty() => Status::Absent,
             _ => Status::Failed,

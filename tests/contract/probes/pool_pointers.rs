@@ -15,7 +15,9 @@ pub fn probe() -> Probe {
         .case("the order of exports", |lab| {
             lab.need_kind(Kind::PoolFd).and_then(|()| lab.alone((), |()| order()))
         })
-        .case("an allocation made after every fd of the pool was closed", later_allocation);
+        .case("an allocation made after every fd of the pool was closed", later_allocation)
+        .case("the life of a buffer's own pool: fd", |lab| lab.alone(POSIX_FD, own_pool))
+        .case("the life of a buffer's own pool: fabric", |lab| lab.alone(FABRIC, own_pool));
     let add = |probe: Probe, mib: usize| {
         probe.case(&format!("an allocation of {mib} MiB"), move |lab| large(lab, mib * MIB))
     };
@@ -34,6 +36,25 @@ fn order() -> Answer {
     see("export it after the pool's fd is closed", || get!(cuMemPoolExportPointer(_, ptr)));
     see("export a pointer allocated after that", || get!(cuMemPoolExportPointer(_, allocate())));
     see("export the pool again", export_pool);
+    Ok(())
+}
+
+/// The calls of a `SharedBuffer`, which cleans up after any step that fails.
+fn own_pool(handle_type: u32) -> Answer {
+    let properties = PoolProperties::new(handle_type, 0);
+    let Some(pool) = see("create", || get!(cuMemPoolCreate(_, &properties))) else { return Ok(()) };
+    let stream = get!(cuStreamCreate(_, 1))?;
+    let ptr = see("allocate", || get!(cuMemAllocFromPoolAsync(_, LEN, pool, stream)));
+    see("destroy the stream", || {
+        cuStreamSynchronize(stream).and_then(|()| cuStreamDestroy_v2(stream))
+    });
+    if let Some(ptr) = ptr {
+        see("export the pool", || get!(cuMemPoolExportToShareableHandle(_, pool, handle_type, 0)));
+        see("export the pointer", || get!(cuMemPoolExportPointer(_, ptr)));
+        see("free it", || cuMemFree_v2(ptr));
+    }
+    cuCtxPopCurrent_v2(Some(&mut 0))?;
+    see("destroy the pool, with no context", || cuMemPoolDestroy(pool));
     Ok(())
 }
 

@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Test> {
         a_buffer_is_read_and_written_by_both_sides: Kind::ALL,
         a_dropped_buffer_is_freed_after_its_last_lease: Kind::ALL,
         a_buffer_that_cannot_be_made_is_a_typed_error: Kind::ALL,
+        each_kind_is_made_or_refused_whatever_the_driver_has,
         the_default_buffer_has_an_fd_and_a_fabric_handle_and_allows_rdma,
         without_fabric_the_default_buffer_has_only_an_fd,
         without_vmm_the_default_buffer_is_legacy_memory,
@@ -34,6 +35,17 @@ fn share_buffer(exporter: &Process, kind: Option<Kind>) -> (Key, Held<SharedBuff
 #[track_caller]
 fn read(importer: &Process, key: &Key) {
     importer.run(key.clone(), |key| assert!(bytes_behind(&key) == pattern(1, LEN)));
+}
+
+/// Unlike a test for each kind, this one is not skipped if asking for a kind crashes a real driver.
+fn each_kind_is_made_or_refused_whatever_the_driver_has() {
+    let world = World::with(&"fabric=not_permitted".parse().unwrap());
+    for kind in Kind::ALL {
+        world.spawn(kind.name()).run(kind, |kind| match SharedBuffer::with_kind(kind, 0, 1) {
+            Ok(buffer) => assert_eq!(buffer.key().kind(), kind),
+            Err(error) => assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}"),
+        });
+    }
 }
 
 fn a_buffer_is_read_and_written_by_both_sides(kind: Kind) {
