@@ -158,23 +158,21 @@ impl Resources {
     fn is_over(&mut self) -> bool {
         match self.is_done() {
             Ok(done) => done,
-            Err(Error::ShutDown) => false,
+            Err(error) if matches!(*error, Error::ShutDown) => false,
             Err(error) => {
                 // Any other error says nothing of whether the GPU still uses the memory.
                 let is_over = error.driver_code().is_none_or(|code| code.ends_the_context());
-                self.failure.get_or_insert(error);
+                self.failure.get_or_insert(*error);
                 is_over
             }
         }
     }
 
     #[inline(always)]
-    fn is_done(&self) -> Result<bool> {
+    fn is_done(&self) -> Result<bool, Box<Error>> {
         if self.event().context.is_forgotten() {
-            return Err(Error::Driver {
-                call: "cuEventQuery",
-                code: crate::DriverCode::CONTEXT_IS_DESTROYED,
-            });
+            let code = crate::DriverCode::CONTEXT_IS_DESTROYED;
+            return Err(Box::new(Error::Driver { call: "cuEventQuery", code }));
         }
         RelaxedCapture::during(
             #[inline(always)]

@@ -210,11 +210,12 @@ impl RelaxedCapture {
         Ok(Self { before: relax().or_else(|_| relax())?, thread_bound: PhantomData })
     }
 
-    /// Makes one call in this mode. Unlike a drop, this is always inlined.
+    /// Makes one call in this mode, on a hot path: nothing is left to a drop, which may not be inlined, and
+    /// the error is boxed, so that success stays in registers.
     #[inline(always)]
-    pub fn during<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn during<T>(call: impl FnOnce() -> Result<T>) -> Result<T, Box<Error>> {
         let relaxed = ManuallyDrop::new(Self::new()?);
-        let result = call();
+        let result = call().map_err(Box::new);
         relaxed.restore();
         result
     }
