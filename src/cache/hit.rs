@@ -5,6 +5,7 @@
 
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::fence;
 
 use super::store::{self, CacheIndex, CacheKey, Closer, Entry, Lease};
 use super::upkeep::{self, LEASES, shard};
@@ -37,6 +38,22 @@ fn find(index: &CacheIndex, key: &RemoteKey, wanted: &CacheKey) -> Option<&'stat
 #[inline(always)]
 pub fn is_likely(index: &CacheIndex, key: &RemoteKey, device: usize) -> bool {
     find(index, key, &cache_key(index, key, device)).is_some()
+}
+
+/// Where a cached key's range was mapped a moment ago. It takes no lease, so the address is only for
+/// planning.
+#[inline(always)]
+pub fn last_address(index: &CacheIndex, key: &RemoteKey, device: usize) -> Option<u64> {
+    let wanted = cache_key(index, key, device);
+    let entry = find(index, key, &wanted)?;
+    // The entry may be reused meanwhile. Then either it is no longer the key's, or its address has changed.
+    let view = entry.view();
+    fence(Acquire);
+    let is_own = entry.may_be(&wanted) && entry.may_be_of_same_registration(&wanted);
+    fence(Acquire);
+    let offset = key.address.wrapping_sub(view.address);
+    let fits = offset <= view.len && key.len <= view.len - offset;
+    (is_own && fits && entry.view().ptr == view.ptr).then(|| view.ptr.wrapping_add(offset))
 }
 
 #[inline(always)]

@@ -163,6 +163,12 @@ impl RegionCache {
         hit::is_likely(&self.index, key, device)
     }
 
+    /// See [`hit::last_address`].
+    #[inline(always)]
+    pub(crate) fn last_address(&self, key: &RemoteKey, device: usize) -> Option<u64> {
+        hit::last_address(&self.index, key, device)
+    }
+
     #[inline(always)]
     fn hit(&self, key: &RemoteKey, device: usize) -> Option<store::Lease> {
         hit::lease(&self.index, key, device)

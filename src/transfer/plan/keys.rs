@@ -56,10 +56,9 @@ impl Plan {
         key: &RemoteKey,
     ) -> Result<u64> {
         self.op.check_allowed(key)?;
-        let base = match cache.map_if_cached(key, device) {
-            Some(mapping) => mapping?.ptr(),
-            None => UNMAPPED,
-        };
+        // Unwatched keys are told apart by their mappings, so those must all be open at one time.
+        let base = if key.is_watched() { cache.last_address(key, device) } else { None };
+        let base = base.unwrap_or(UNMAPPED);
         self.has_missing_keys |= base == UNMAPPED;
         let bounds = &mut self.bounds[index as usize];
         (bounds.base, bounds.len) = (base, key.len);

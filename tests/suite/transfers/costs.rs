@@ -14,7 +14,7 @@ const BATCH: &str = "cuMemcpyBatchAsync_v2";
 
 pub fn tests() -> Vec<Test> {
     tests![
-        each_key_is_looked_up_once,
+        each_key_is_leased_once,
         each_local_allocation_is_queried_once,
         each_local_chunk_is_queried_once,
         a_post_queries_only_local_memory_that_can_sleep,
@@ -33,7 +33,7 @@ fn copy_calls(driver: &Controls) -> [u64; 3] {
     [SINGLE, OLD_BATCH, BATCH].map(|symbol| driver.count(symbol))
 }
 
-fn each_key_is_looked_up_once() {
+fn each_key_is_leased_once() {
     let scene = Scene::new();
     let (keys, _) = scene.exporter.register_many(Kind::Legacy, 4);
     scene.importer.run((scene.sides.clone(), keys), |(sides, keys)| {
@@ -46,9 +46,9 @@ fn each_key_is_looked_up_once() {
             (0..300).map(|i| Block { key_index: i as u32 % 3, ..sides.block(8 * i, 8 * i, 8) });
         // SAFETY: the memory is never freed.
         let transfer = unsafe { Transfer::prepare(cache(), Op::Read, 0, &keys, blocks) }.unwrap();
-        assert_eq!(lookups() - before, 3);
+        assert_eq!(lookups() - before, 0);
         complete(&transfer);
-        assert_eq!(lookups() - before, 6);
+        assert_eq!(lookups() - before, 3);
     });
 }
 
