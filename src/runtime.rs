@@ -137,7 +137,8 @@ pub fn other_thread_is_exiting() -> bool {
     is(EXITING) && EXIT_THREAD.load(Ordering::SeqCst) != this_thread()
 }
 
-fn this_thread() -> usize {
+#[inline(always)]
+pub fn this_thread() -> usize {
     // SAFETY: `pthread_self` has no preconditions.
     unsafe { libc::pthread_self() as usize }
 }

@@ -220,7 +220,7 @@ int main(int argc, char **argv) {
         }
     }
     write_row("One block, start to finish", (work){.regions = 1, .blocks = 1, .posting = ONE}, 1);
-    write_row("One block, as a prepared transfer", (work){.regions = 1, .blocks = 1, .posting = FRESH}, 0);
+    write_row("One block, as a prepared transfer", (work){.regions = 1, .blocks = 1, .posting = FRESH}, 0.8);
     row("Register, pack, deregister", registering, (work){0}, SAMPLES, 1);
     print_driver_costs();
     fixture_stop();

@@ -55,6 +55,7 @@ pub struct Tracker {
     /// Its index in the poller's list, guarded by that list's lock.
     list_index: AtomicUsize,
     resources: PolledMutex<Resources>,
+    /// Shows the watchdog how long a copy has been in flight.
     slot: OwnedSlot,
 }
 

@@ -172,13 +172,6 @@ impl Layout {
         self.is_tiled_by(steps.into_iter())
     }
 
-    /// Whether a copy of the span puts each element in its place, and touches nothing else.
-    pub fn copies_to(&self, other: &Self) -> bool {
-        let alike = || self.dtype.size() == other.dtype.size() && self.steps().eq(other.steps());
-        self.span == other.span
-            && (self.is_contiguous() && other.is_contiguous() || self.is_dense() && alike())
-    }
-
     /// The sizes and strides of the dimensions that have more than one element.
     #[inline]
     fn steps(&self) -> impl DoubleEndedIterator<Item = (i64, i64)> {

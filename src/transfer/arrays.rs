@@ -209,6 +209,9 @@ fn as_elements(bytes: &Layout, other: &Layout) -> Result<Layout, &'static str> {
 
 #[cold]
 pub(super) fn refusal(index: usize, remote: &Layout, local: &Layout, why: &str) -> Error {
-    let reason = format!("its key is {remote} and its local array is {local}: {why}");
+    invalid_array(index, format!("its key is {remote} and its local array is {local}: {why}"))
+}
+
+pub(super) fn invalid_array(index: usize, reason: String) -> Error {
     Error::InvalidArray { index, name: index.to_string().into(), reason: reason.into() }
 }

@@ -39,6 +39,12 @@ fn step(base: u64, index: u64, stride: u64) -> u64 {
     base.saturating_add(index.saturating_mul(stride))
 }
 
+/// A negative number becomes one that no array has.
+#[inline(always)]
+pub fn page_number(page: impl TryInto<u64>) -> u64 {
+    page.try_into().unwrap_or(u64::MAX)
+}
+
 impl Strided {
     /// The blocks of all these runs, in order, for [`Transfer::prepare`](crate::Transfer::prepare).
     pub fn blocks(runs: &[Self]) -> Result<impl Iterator<Item = Block>> {
@@ -90,12 +96,11 @@ impl<I: Copy + TryInto<u64> + std::fmt::Display> Pages<'_, I> {
             return Err(Error::InvalidArgument("a page cannot be 0 bytes long".into()));
         }
         Error::check_limit("blocks", layers.len().saturating_mul(local.len()), MAX_BLOCKS)?;
-        let number = |page: &I| (*page).try_into().unwrap_or(u64::MAX);
         // Layers often share an allocation, so the driver could not tell that a page is past one.
         if let Some((layer, Layer { len, .. })) =
             layers.iter().enumerate().min_by_key(|(_, l)| l.len)
             && let pages = len / page_len
-            && let Some(at) = local.iter().position(|page| number(page) >= pages)
+            && let Some(at) = local.iter().position(|page| page_number(*page) >= pages)
         {
             let reason =
                 format!("local page {} is not among the {pages} of layer {layer}", local[at]);
@@ -103,8 +108,8 @@ impl<I: Copy + TryInto<u64> + std::fmt::Display> Pages<'_, I> {
         }
         Ok((0..).zip(layers).flat_map(move |(key_index, layer)| {
             local.iter().zip(remote).map(move |(local, remote)| Block {
-                local_ptr: layer.ptr.saturating_add(number(local).wrapping_mul(page_len)),
-                remote_offset: step(0, number(remote), page_len),
+                local_ptr: layer.ptr.saturating_add(page_number(*local).wrapping_mul(page_len)),
+                remote_offset: step(0, page_number(*remote), page_len),
                 len: page_len,
                 key_index,
             })

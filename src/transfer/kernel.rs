@@ -28,7 +28,7 @@ const fn c_text(text: &str) -> &CStr {
     }
 }
 
-/// In a thread block of either kernel.
+/// The threads in a thread block of either kernel.
 const THREADS: u32 = 256;
 const WARPS: u64 = THREADS as u64 / 32;
 /// Enough to fill a large GPU. The block kernel's warps share out whatever there is beyond them.
@@ -72,8 +72,8 @@ static LOADS: Mutex<Vec<Load>> = Mutex::new(Vec::new());
 impl Kernel {
     /// `None` if the driver cannot load it.
     pub fn of(context: &Arc<Context>) -> Option<Arc<Self>> {
-        if let Some((_, known)) = KERNELS.lock().iter().find(|(tried, _)| tried.id == context.id) {
-            return known.clone();
+        if let Some(known) = Self::tried_in(context) {
+            return known;
         }
         let loaded = Self::load(context).map(Arc::new);
         if let Err(error) = &loaded
@@ -90,8 +90,8 @@ impl Kernel {
 
     /// Never waits. The first call starts the load, which may take the driver half a second.
     pub fn if_loaded(context: &Arc<Context>) -> Option<Arc<Self>> {
-        if let Some((_, known)) = KERNELS.lock().iter().find(|(tried, _)| tried.id == context.id) {
-            return known.clone();
+        if let Some(known) = Self::tried_in(context) {
+            return known;
         }
         let mut loads = LOADS.lock();
         if runtime::is_running() && loads.iter().all(|load| load.context.id != context.id) {
@@ -108,6 +108,12 @@ impl Kernel {
             });
         }
         None
+    }
+
+    /// What came of an earlier load.
+    fn tried_in(context: &Context) -> Option<Option<Arc<Self>>> {
+        let kernels = KERNELS.lock();
+        kernels.iter().find(|(tried, _)| tried.id == context.id).map(|(_, known)| known.clone())
     }
 
     fn load(context: &Arc<Context>) -> Result<Self> {

@@ -1,16 +1,16 @@
 //! Posts a transfer, and follows that post to its end.
 
+use std::cell::OnceCell;
 use std::time::Duration;
 
 use super::plan::{Plan, lease_first};
 use super::{Post, Transfer, post};
 use crate::completion::{Outcome, PolledGuard, PooledTracker, Submission};
 use crate::ctx::AsStream;
-use crate::monitor::wait::Deadline;
 use crate::{Error, Mapping, Result, runtime};
 
 pub struct State {
-    /// A post takes it while it runs.
+    /// `None` while a post is being made.
     pub plan: Option<Box<Plan>>,
     pub last_post: LastPost,
 }
@@ -72,11 +72,14 @@ impl Transfer {
             let mut submission = tracker.begin()?;
             let mut leases = std::mem::take(&mut submission.resources.leases);
             let mapper = (&*self.cache, self.device);
+            // Only a post that waits for an exporter reads the clock.
+            let started = OnceCell::new();
+            let deadline = || *started.get_or_init(|| post.deadline());
             plan.lease(mapper, &mut leases, |keys| {
-                unlocked(&mut state, &mut submission, || lease_first(mapper, keys, Deadline::NEVER))
+                unlocked(&mut state, &mut submission, || lease_first(mapper, keys, deadline()))
             })?;
             if leases.iter().any(Mapping::needs_check) || !plan.locals.mappings.is_empty() {
-                let check = || plan.touched(self.device)?.make_current(&leases, post.deadline());
+                let check = || plan.touched(self.device)?.make_current(&leases, deadline());
                 unlocked(&mut state, &mut submission, check)?;
             }
             plan.locals.check_still_mapped()?;

@@ -8,7 +8,7 @@ mod kernel;
 mod last_post;
 mod local;
 mod method;
-mod once;
+mod one_block;
 mod op;
 mod overlap;
 mod page_pattern;

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use hashbrown::HashSet;
 
 use super::arrays::{OVERLAPPING, check_elements};
+use super::blocks::page_number;
 use super::pattern::{Axis, Pair, Pattern};
 use super::plan::Plan;
 use super::{Op, overlap};
@@ -25,7 +26,7 @@ impl<'a, I: Copy + TryInto<u64> + Display> Side<'a, I> {
         let axis = |axis: usize| (layout.shape()[axis] as u64, layout.strides()[axis] as u64);
         let ((count, page_stride), (tokens, token_stride)) =
             (axis(page_axis), token_axis.map_or((1, 0), axis));
-        match pages.iter().find(|page| number(**page) >= count) {
+        match pages.iter().find(|page| page_number(**page) >= count) {
             Some(page) => {
                 Err(format!("{name} page {page} is not among the {count} that there are"))
             }
@@ -41,17 +42,13 @@ impl<'a, I: Copy + TryInto<u64> + Display> Side<'a, I> {
     fn place(&self, run: u64, offsets: &mut [Pair], set: impl Fn(&mut Pair, u64)) {
         for (page, runs) in self.pages.iter().zip(offsets.chunks_mut((self.tokens / run) as usize))
         {
-            let mut offset = number(*page).wrapping_mul(self.page_stride);
+            let mut offset = page_number(*page).wrapping_mul(self.page_stride);
             for pair in runs {
                 set(pair, offset);
                 offset = offset.wrapping_add(run.wrapping_mul(self.token_stride));
             }
         }
     }
-}
-
-fn number(page: impl TryInto<u64>) -> u64 {
-    page.try_into().unwrap_or(u64::MAX)
 }
 
 /// The copy between layers of two layouts.
@@ -88,7 +85,7 @@ pub fn add_pattern<I: Copy + TryInto<u64> + Display>(
     dst.place(run, offsets, |pair, offset| pair.dst = offset);
     src.place(run, offsets, |pair, offset| pair.src = offset);
     pattern.alignment_bits |= offsets.iter().fold(0, |all, it| all | it.dst | it.src);
-    if overlap::any(dst.pages.iter().map(|page| (number(*page), 1)))? {
+    if overlap::any(dst.pages.iter().map(|page| (page_number(*page), 1)))? {
         pattern.pages.end = pattern.pages.start + keep_last(offsets)?;
         all.truncate(pattern.pages.end);
     }

@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use smallvec::SmallVec;
 
-use super::arrays::refusal;
+use super::arrays::{invalid_array, refusal};
 use super::local::Locals;
 use super::page_pattern::add_pattern;
 use super::pattern::{Label, Pair};
@@ -37,11 +37,7 @@ impl LocalPages {
         cleanup::enter()?;
         let mut locals = Locals::default();
         for (index, layer) in layers.iter().enumerate() {
-            let refuse = |why: String| Error::InvalidArray {
-                index,
-                name: index.to_string().into(),
-                reason: why.into(),
-            };
+            let refuse = |why| invalid_array(index, why);
             axes.positions(layer.layout()).map_err(refuse)?;
             if layer.layout().span() > 0 {
                 locals.find(layer.start(), layer.layout().span(), device)?.map_err(refuse)?;

@@ -47,7 +47,8 @@ impl<'a> Post<'a> {
         Self { milestones, ..self }
     }
 
-    /// Also waits for the latest record of `event`, such as the exporter's producer.
+    /// Also waits for the latest record of `event`, such as the exporter's producer. If that process
+    /// dies before its GPU reaches the record, the driver never ends this wait.
     pub fn after_event(self, event: &'a IpcEvent) -> Self {
         Self { event: Some(event), ..self }
     }
@@ -63,8 +64,9 @@ impl<'a> Post<'a> {
         Self { tag: Some(tag), ..self }
     }
 
-    /// Limits the wait for exporters to check their pages. After [`ErrorKind::Timeout`](crate::ErrorKind)
-    /// nothing has been copied. Without it, only a silent exporter ends that wait.
+    /// Limits the post's wait for exporters, which check their pages or map an evicted key again. After
+    /// [`ErrorKind::Timeout`](crate::ErrorKind) nothing has been copied. Without it, only a silent
+    /// exporter ends that wait.
     pub fn check_within(self, timeout: Duration) -> Self {
         Self { check_within: Some(timeout), ..self }
     }
@@ -73,7 +75,7 @@ impl<'a> Post<'a> {
         self.check_within.map_or(Deadline::NEVER, Deadline::after)
     }
 
-    /// Queues `work` for a submission that holds their leases. An error means that nothing was queued.
+    /// Queues `work` for a submission that holds its leases. An error means that nothing was queued.
     /// Otherwise `commit_watched` or `spin_until_done` must follow, and its outcome has any later error.
     ///
     /// # Safety

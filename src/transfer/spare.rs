@@ -10,11 +10,11 @@ use super::plan::Plan;
 #[allow(clippy::vec_box, reason = "a plan moves in and out by pointer")]
 static SHARED: Mutex<Vec<Box<Plan>>> = Mutex::new(Vec::new());
 const MAX_SHARED: usize = 64;
-/// Over all the shared plans.
+/// The most host memory that the shared plans hold together.
 const MAX_SHARED_BYTES: usize = 64 << 20;
 
 thread_local! {
-    /// Only a small plan.
+    /// A small plan, which a thread takes with no lock.
     static PER_THREAD: Cell<Option<Box<Plan>>> = const { Cell::new(None) };
 }
 const SMALL_BYTES: usize = 64 << 10;

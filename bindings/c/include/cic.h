@@ -1249,9 +1249,11 @@ cic_status cic_transfer_post(cic_transfer *t, void *after_stream);
 // Like `cic_transfer_post`, with options.
 cic_status cic_transfer_post_with(cic_transfer *t, const cic_post *options);
 
-// Like `cic_transfer_post_with`, with a limit on the wait for exporters to check their pages. After
-// `CIC_ERROR_TIMEOUT` nothing has been copied.
-cic_status cic_transfer_post_within(cic_transfer *t, const cic_post *options, uint32_t timeout_ms);
+// Like `cic_transfer_post_with`, with a limit on the wait for exporters, which check their pages or map
+// an evicted key again. After `CIC_ERROR_TIMEOUT` nothing has been copied.
+cic_status cic_transfer_post_within(cic_transfer *t,
+                                    const cic_post *options,
+                                    uint32_t timeout_ms);
 
 // Whether a post first asks an exporter about its pages, as it does for a checked key.
 cic_status cic_transfer_is_checked(const cic_transfer *t, bool *out);

@@ -58,8 +58,8 @@ pub unsafe extern "C" fn cic_transfer_post_with(
     unsafe { cic_transfer_post_within(t, options, u32::MAX) }
 }
 
-/// Like `cic_transfer_post_with`, with a limit on the wait for exporters to check their pages. After
-/// `CIC_ERROR_TIMEOUT` nothing has been copied.
+/// Like `cic_transfer_post_with`, with a limit on the wait for exporters, which check their pages or map
+/// an evicted key again. After `CIC_ERROR_TIMEOUT` nothing has been copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cic_transfer_post_within(
     t: *mut Transfer,

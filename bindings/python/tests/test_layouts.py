@@ -98,6 +98,30 @@ def test_destination_is_writable_and_does_not_overlap_itself(peer, share):
         cic.read(key, DLPackArray(counting(4, 6), readonly=True))
 
 
+@pytest.mark.parametrize("page", [{"axis": 0}, {"page_size": 12}])
+def test_last_of_a_repeated_page_wins_as_in_numpy(share, page):
+    theirs, local, expected = counting(4, 6), zeros(4, 6), np.zeros((4, 6))
+    ours, key = [0, 2, 0, 0], share(theirs)
+    Transfer.pages(
+        "read", key, local, local_pages=ours, remote_pages=range(4), **page
+    ).post().wait()
+    expected[ours] = theirs
+    np.testing.assert_array_equal(values(local), expected)
+
+
+def test_tied_arrays_are_read_and_an_overwritten_source_is_refused_by_name(share):
+    key, tied = share(counting(2, 6)), zeros(6)
+    cic.read({"embed": key[0], "head": key[1]}, {"embed": tied, "head": tied})
+    np.testing.assert_array_equal(values(tied), counting(2, 6)[1])
+    with (
+        cic.map(key[1]) as second,
+        pytest.raises(
+            cic.InvalidArgumentError, match=r"\['a'\] overlaps the source of array \['b'\]"
+        ),
+    ):
+        cic.read({"a": key[0], "b": key[1]}, {"a": second, "b": tied})
+
+
 def test_bad_index_is_refused(share):
     key = share(counting(4, 6))
     for index in (4, -5, (0, 0, 0), (..., ...), slice(None, None, 0), 1 << 70):

@@ -41,7 +41,7 @@ impl Plan {
                 Some(bounds) if bounds.holds(block) => bounds,
                 _ => {
                     let key = keys.get(block.key_index as usize).map(K::borrow);
-                    if !self.check_slowly(mapper, key, block, index, &mut next.0)? {
+                    if !self.check_in_full(mapper, key, block, index, &mut next.0)? {
                         index += 1;
                         return Error::check_limit("blocks", index, MAX_BLOCKS);
                     }
@@ -99,7 +99,7 @@ impl Plan {
     /// Checks a block that is outside its key's [`Bounds`], and sets those to the allocation that
     /// holds it. False if the block is empty.
     #[inline(never)]
-    fn check_slowly(
+    fn check_in_full(
         &mut self,
         mapper: Mapper,
         key: Option<&RemoteKey>,

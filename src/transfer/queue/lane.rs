@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::batch::{self, Batch, Columns};
+use super::batch::{Batch, Columns};
 use super::wakeup::Wakeup;
-use crate::{PeerId, RegionCache};
+use crate::{PeerId, RegionCache, runtime};
 
 /// With nothing else to do, the GPU gets a batch as soon as it has this many bytes.
 const EARLY_START: u64 = 1 << 20;
@@ -58,11 +58,12 @@ impl Lane {
     /// Closes the open batch, unless another thread is still adding to it.
     pub fn close_if_finished(&mut self) {
         if let Some(batch) = self.open_batch() {
-            batch.is_open = batch.thread() != batch::this_thread() && batch.unchanged_for() < STALL;
+            batch.is_open =
+                batch.thread() != runtime::this_thread() && batch.unchanged_for() < STALL;
         }
     }
 
-    /// The fences before its oldest batch.
+    /// How many fences were made before its oldest batch.
     pub fn fences_passed(&self) -> Option<u64> {
         self.batches.front().map(|batch| batch.fences)
     }
@@ -116,8 +117,9 @@ impl Batch {
     /// The time since a call of this function first saw the batch at its present length.
     fn unchanged_for(&mut self) -> Duration {
         let (len, now) = (self.len(), Instant::now());
-        let (_, since) =
-            *self.seen.insert(self.seen.filter(|seen| seen.0 == len).unwrap_or((len, now)));
+        let (_, since) = *self
+            .last_change
+            .insert(self.last_change.filter(|(known, _)| *known == len).unwrap_or((len, now)));
         now - since
     }
 }

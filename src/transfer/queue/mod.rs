@@ -3,13 +3,15 @@
 mod batch;
 mod check;
 mod lane;
+mod lanes;
 mod unflushed;
 mod wakeup;
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use batch::{Batch, Columns, Source, Span};
+use batch::{Batch, QueuedBlock, RunKind};
 use lane::Lane;
+use lanes::Lanes;
 use unflushed::Unflushed;
 use wakeup::Wakeup;
 
@@ -67,19 +69,12 @@ const MAX_BATCHES: usize = 1 << 20;
 /// ```
 pub struct CopyQueue {
     cache: RegionCache,
-    /// One for each exporter with work outstanding, and then the unused ones.
-    lanes: Vec<Lane>,
-    busy_lanes: usize,
-    /// The lane of the last push.
-    current: usize,
-    /// The fences made since the queue was last idle.
-    fences: u64,
+    lanes: Lanes,
     /// The complete batch whose tags `poll` is handing out.
     reporting: Option<(PeerId, Box<Batch>)>,
     unflushed: Unflushed,
     #[allow(clippy::vec_box, reason = "a batch moves in and out by pointer")]
     spare: Vec<Box<Batch>>,
-    columns: Columns,
     wakeup: Wakeup,
 }
 
@@ -100,14 +95,10 @@ impl CopyQueue {
         runtime::check()?;
         Ok(Self {
             cache: cache.clone(),
-            lanes: Vec::new(),
-            busy_lanes: 0,
-            current: 0,
-            fences: 0,
+            lanes: Lanes::default(),
             reporting: None,
             unflushed: Unflushed::default(),
             spare: Vec::new(),
-            columns: Columns::default(),
             wakeup: Wakeup::new()?,
         })
     }
@@ -115,7 +106,8 @@ impl CopyQueue {
     /// Appends a copy between `local_ptr` and the bytes `remote` of the key's range, to be made by
     /// `device`. Unless this fails, [`CopyQueue::poll`] reports `tag` once.
     ///
-    /// The copy starts at the latest with this thread's next `poll`, `flush`, `submit` or `arm`.
+    /// The copy starts at the latest with this thread's next `poll`, `flush`, `submit` or `arm`. A block
+    /// that overlaps its own source is refused.
     ///
     /// # Safety
     /// Until the tag is reported, the local range is device memory or pinned host memory that stays
@@ -136,13 +128,13 @@ impl CopyQueue {
         if local_ptr.abs_diff(address) < len && key.exporter() == runtime::process().id {
             check_apart(local_ptr, address, len)?;
         }
-        let thread = batch::this_thread();
-        let batch = match self.lanes.get_mut(self.current).and_then(Lane::open_batch) {
+        let thread = runtime::this_thread();
+        let batch = match self.lanes.current().and_then(Lane::open_batch) {
             Some(batch) if batch.continues(op, device, key, thread) => batch,
             _ => self.begin_run(op, device, key).map_err(|error| *error)?,
         };
-        if batch.push(Span { local: local_ptr, remote: address, len }, tag) {
-            self.start_batches(false);
+        if batch.push(QueuedBlock { local: local_ptr, remote: address, len }, tag) {
+            self.lanes.start_closed(&self.cache);
         }
         Ok(())
     }
@@ -155,33 +147,20 @@ impl CopyQueue {
         key: &RemoteKey,
     ) -> Result<&mut Batch, Box<Error>> {
         runtime::check()?;
-        let source = Source::new(op, device, key);
-        self.current = self.lane_for(key.exporter());
-        let lane = &mut self.lanes[self.current];
-        let thread = batch::this_thread();
+        let kind = RunKind::new(op, device, key);
+        let fences = self.lanes.fences();
+        let lane = self.lanes.make_current(key.exporter());
+        let thread = runtime::this_thread();
         if lane.open_batch().is_none_or(|batch| batch.thread() != thread) {
             self.unflushed.note_push(key.exporter(), thread);
         }
-        if !lane.open_batch().is_some_and(|batch| batch.admits(&source)) {
+        if !lane.open_batch().is_some_and(|batch| batch.admits(&kind)) {
             Error::check_limit("batches in a queue", lane.len() + 1, MAX_BATCHES)?;
-            lane.open(self.spare.pop().unwrap_or_default(), self.fences);
+            lane.open(self.spare.pop().unwrap_or_default(), fences);
         }
         let batch = lane.last().expect("a batch is open");
-        batch.begin_run(source, key);
+        batch.begin_run(kind, key);
         Ok(batch)
-    }
-
-    /// The caller puts a batch in it.
-    fn lane_for(&mut self, exporter: PeerId) -> usize {
-        let busy = &self.lanes[..self.busy_lanes];
-        busy.iter().position(|lane| lane.exporter == exporter).unwrap_or_else(|| {
-            if self.lanes.len() == self.busy_lanes {
-                self.lanes.push(Lane::new());
-            }
-            self.lanes[self.busy_lanes].exporter = exporter;
-            self.busy_lanes += 1;
-            self.busy_lanes - 1
-        })
     }
 
     /// Starts the exporter's blocks, and has `tag` reported after them. It is reported as failed if
@@ -191,66 +170,47 @@ impl CopyQueue {
     /// Returns `true`, and reports nothing, if there is neither such a failure nor work outstanding.
     pub fn flush(&mut self, exporter: PeerId, tag: u64) -> Result<bool> {
         runtime::check_not_forked()?;
-        let thread = batch::this_thread();
+        let thread = runtime::this_thread();
         let has_pushed = self.unflushed.note_flush(exporter, thread);
         let has_failed = self.unflushed.would_fail(exporter, thread);
         if !has_failed && !self.is_busy(Some(exporter)) {
             return Ok(true);
         }
-        let lane = self.lane_for(exporter);
-        let lane = &mut self.lanes[lane];
+        let fences = self.lanes.fences();
+        let lane = self.lanes.make_current(exporter);
         if lane.len() == 0 {
-            lane.open(self.spare.pop().unwrap_or_default(), self.fences);
+            lane.open(self.spare.pop().unwrap_or_default(), fences);
         }
         lane.last().expect("the lane has a batch").add_flush(thread, has_pushed, tag);
-        self.start_batches(false);
+        self.lanes.start_closed(&self.cache);
         Ok(false)
     }
 
     /// Makes all later blocks wait for all earlier ones, whatever their exporters.
     pub fn fence(&mut self) {
-        self.lanes[..self.busy_lanes].iter_mut().for_each(Lane::close);
-        self.fences += 1;
+        self.lanes.fence();
     }
 
     /// Starts every block that can start, whichever thread pushed it.
     pub fn submit(&mut self) -> Result<()> {
         runtime::check_not_forked()?;
-        self.lanes[..self.busy_lanes].iter_mut().for_each(Lane::close);
-        self.start_batches(false);
+        self.lanes.busy_mut().iter_mut().for_each(Lane::close);
+        self.lanes.start_closed(&self.cache);
         Ok(())
     }
 
     /// Whether any tag of this exporter, or of any, is unreported or came with the last `poll`.
     #[inline]
     pub fn is_busy(&self, exporter: Option<PeerId>) -> bool {
-        let lanes = self.lanes[..self.busy_lanes].iter().map(|lane| lane.exporter);
+        let lanes = self.lanes.busy().iter().map(|lane| lane.exporter);
         let reporting = self.reporting.as_ref().map(|(exporter, _)| *exporter);
         lanes.chain(reporting).any(|busy| exporter.is_none_or(|asked| asked == busy))
-    }
-
-    /// With `may_close`, also those that their thread seems to have finished.
-    #[inline(never)]
-    fn start_batches(&mut self, may_close: bool) {
-        let lanes = &mut self.lanes[..self.busy_lanes];
-        for at in 0..lanes.len() {
-            if may_close {
-                lanes[at].close_if_finished();
-            }
-            // Only other lanes can be behind a fence: a lane's own batches are in order anyway.
-            let others = lanes.iter().enumerate().filter(|(other, _)| *other != at);
-            let fences = match self.fences {
-                0 => None,
-                _ => others.filter_map(|(_, lane)| lane.fences_passed()).min(),
-            };
-            lanes[at].start(&self.cache, fences.unwrap_or(u64::MAX), &mut self.columns);
-        }
     }
 
     /// Starts what can start, and reports some of what has ended. Call it until it gives `None`.
     #[inline]
     pub fn poll(&mut self) -> Result<Option<Done<'_>>> {
-        if self.busy_lanes == 0 && self.reporting.is_none() {
+        if self.lanes.busy().is_empty() && self.reporting.is_none() {
             return Ok(None);
         }
         runtime::check_not_forked()?;
@@ -269,17 +229,8 @@ impl CopyQueue {
             batch.clear();
             self.spare.push(batch);
         }
-        self.start_batches(true);
-        let lanes = &mut self.lanes[..self.busy_lanes];
-        let Some(at) = lanes.iter_mut().position(Lane::has_complete_batch) else { return };
-        self.reporting = lanes[at].take_first().map(|batch| (lanes[at].exporter, batch));
-        if lanes[at].len() == 0 {
-            self.busy_lanes -= 1;
-            self.lanes.swap(at, self.busy_lanes);
-        }
-        if self.busy_lanes == 0 {
-            self.fences = 0;
-        }
+        self.lanes.start_finished(&self.cache);
+        self.reporting = self.lanes.take_complete_batch();
     }
 
     /// Prepares to sleep on the queue's fd, which becomes readable when `poll` has more to do for the
@@ -290,8 +241,8 @@ impl CopyQueue {
             return Ok(false);
         }
         self.wakeup.clear();
-        self.start_batches(true);
-        Ok(self.lanes[..self.busy_lanes].iter_mut().all(|lane| lane.arm(&self.wakeup)))
+        self.lanes.start_finished(&self.cache);
+        Ok(self.lanes.busy_mut().iter_mut().all(|lane| lane.arm(&self.wakeup)))
     }
 }
 

@@ -227,6 +227,9 @@ fn a_timeout_covers_the_check() {
             transfer.post(Post::now().check_within(BRIEFLY)),
         );
         assert_eq!([read, map.map(drop), post].map(kind_of), ["Timeout"; 3].map(failure));
+        cache().trim().unwrap();
+        let maps_again = transfer.post(Post::now().check_within(BRIEFLY));
+        assert_eq!(kind_of(maps_again), failure("Timeout"));
     });
     exporter.signal(libc::SIGCONT);
 

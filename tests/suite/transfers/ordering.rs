@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         capturing_stream_is_refused_and_its_capture_is_unharmed,
         another_threads_global_capture_is_unharmed,
         transfer_waits_for_the_exporters_producer,
+        post_does_not_wait_for_the_producer_of_a_dead_exporter,
         importers_stream_waits_for_the_exporters_producer,
         event_opens_in_its_own_process_and_refuses_misuse,
     ]
@@ -205,6 +206,17 @@ fn transfer_waits_for_the_exporters_producer() {
         transfer.get().wait(LONG).unwrap();
         assert!(local.read(0, LEN) == [7; LEN]);
         assert!(event.get().is_done().unwrap());
+    });
+}
+
+fn post_does_not_wait_for_the_producer_of_a_dead_exporter() {
+    let scene = Scene::new();
+    let (_gate, event) = queue_remote_producer(&scene);
+    let transfer = scene.run(|sides| hold(sides.whole(Op::Read)));
+    scene.exporter.kill();
+    scene.importer.run((transfer, event), |(transfer, event)| {
+        let posted = transfer.get().post(Post::now().after_event(&event.get()));
+        assert!(matches!(posted, Err(Error::PeerGone { .. })), "{posted:?}");
     });
 }
 

@@ -55,6 +55,11 @@ void blocks_runs_and_pages_land_where_they_should(void) {
   CHECK(holds_pattern(local + 8192 + 768, 256, 256));
   CHECK(holds_pattern(local + 16384, 4096 + 9 * 256, 256));
 
+  cic_block same_place[] = {{local + 20000, 0, 20, 0}, {local + 20000, 77, 10, 0}};
+  OK(cic_transfer_prepare(CIC_READ, 0, keys, 1, same_place, 2, &t));
+  run_and_free(t);
+  CHECK(holds_pattern(local + 20000, 77, 10) && holds_pattern(local + 20010, 10, 10));
+
   OK(cic_read(slice, 0, local + 32768, NULL, PATIENCE_MS));
   CHECK(holds_pattern(local + 32768, 4096, 4096));
   OK(cic_write(slice, 0, local, CIC_NO_STREAM, PATIENCE_MS));

@@ -13,22 +13,17 @@ use super::Done;
 use super::check::PageCheck;
 use super::unflushed::Unflushed;
 use crate::completion::PooledTracker;
+use crate::runtime::this_thread;
 use crate::transfer::Op;
 use crate::transfer::engine::MAX_BATCH;
 use crate::{Error, Mapping, PeerId, RegionCache, RemoteKey, Result};
-
-#[inline(always)]
-pub fn this_thread() -> usize {
-    // SAFETY: `pthread_self` has no preconditions.
-    unsafe { libc::pthread_self() as usize }
-}
 
 /// A key's secret, address and length: among one exporter's keys, all that tells them apart.
 type KeyName = [u64; 4];
 
 /// What the blocks of a run have in common.
 #[derive(Clone, Copy)]
-pub struct Source {
+pub struct RunKind {
     key: KeyName,
     exporter: PeerId,
     thread: usize,
@@ -36,7 +31,7 @@ pub struct Source {
     op: Op,
 }
 
-impl Source {
+impl RunKind {
     pub fn new(op: Op, device: usize, key: &RemoteKey) -> Self {
         let [high, low] = key.credential.secret;
         let (exporter, thread) = (key.exporter(), this_thread());
@@ -46,7 +41,7 @@ impl Source {
 
 /// One block. `remote` is an address of the exporter's.
 #[derive(Clone, Copy)]
-pub struct Span {
+pub struct QueuedBlock {
     pub local: u64,
     pub remote: u64,
     pub len: u64,
@@ -74,16 +69,16 @@ pub struct Batch {
     pub is_open: bool,
     /// The batch closes when this many more bytes have been pushed.
     pub bytes_left: u64,
-    /// The fences before it.
+    /// How many fences were made before it.
     pub fences: u64,
-    /// Its length when it was last seen waiting, and since when.
-    pub seen: Option<(usize, Instant)>,
+    /// Its length when that was last found to have changed, and the time of that.
+    pub last_change: Option<(usize, Instant)>,
     /// The count of wake-ups when its tracker was last given a waker.
     pub armed_at: Option<u64>,
-    /// That of the last run. `None` if there is only a flush.
-    source: Option<Source>,
-    spans: Vec<Span>,
-    /// Those of the spans, and then those of the flushes.
+    /// The kind of the last run. `None` if the batch has only a flush.
+    kind: Option<RunKind>,
+    blocks: Vec<QueuedBlock>,
+    /// The blocks' tags, and then the flushes'.
     tags: Vec<u64>,
     runs: Vec<Run>,
     keys: Vec<Key>,
@@ -91,7 +86,7 @@ pub struct Batch {
     key_index: HashMap<KeyName, usize>,
     /// Held here only while other keys are being mapped.
     leases: Vec<Mapping>,
-    /// It has the leases while it runs.
+    /// A check of pages that is under way, which holds the leases meanwhile.
     check: Option<PageCheck>,
     tracker: Option<PooledTracker>,
     /// Why the copies of all the mapped keys failed.
@@ -106,17 +101,17 @@ impl Batch {
 
     /// The thread of the last push.
     pub fn thread(&self) -> usize {
-        self.source.map_or(0, |source| source.thread)
+        self.kind.map_or(0, |kind| kind.thread)
     }
 
     pub fn tracker(&self) -> Option<&PooledTracker> {
         self.tracker.as_ref()
     }
 
-    /// Compares word by word: a `Source` built for each block would cost as much as all the rest.
+    /// Compares word by word: a `RunKind` built for each block would cost as much as all the rest.
     #[inline(always)]
     pub fn continues(&self, op: Op, device: usize, key: &RemoteKey, thread: usize) -> bool {
-        self.source.as_ref().is_some_and(|own| {
+        self.kind.as_ref().is_some_and(|own| {
             let ([high, low], [id_high, id_low]) = (key.credential.secret, key.exporter().0);
             let keys = (own.key[0] ^ high) | (own.key[1] ^ low);
             let ranges = (own.key[2] ^ key.address) | (own.key[3] ^ key.len);
@@ -128,14 +123,14 @@ impl Batch {
         })
     }
 
-    pub fn admits(&self, source: &Source) -> bool {
-        self.source.is_some_and(|own| (own.op, own.device) == (source.op, source.device))
+    pub fn admits(&self, kind: &RunKind) -> bool {
+        self.kind.is_some_and(|own| (own.op, own.device) == (kind.op, kind.device))
     }
 
-    pub fn begin_run(&mut self, source: Source, key: &RemoteKey) {
+    pub fn begin_run(&mut self, kind: RunKind, key: &RemoteKey) {
         let index = match self.keys.first() {
             Some(first) if first.key != *key => {
-                *self.key_index.entry(source.key).or_insert(self.keys.len())
+                *self.key_index.entry(kind.key).or_insert(self.keys.len())
             }
             _ => 0,
         };
@@ -145,19 +140,19 @@ impl Batch {
         self.runs.push(Run {
             start: self.tags.len(),
             key: Some(index),
-            thread: source.thread,
+            thread: kind.thread,
             has_pushed: true,
         });
-        self.source = Some(source);
+        self.kind = Some(kind);
     }
 
     /// Says whether that closed the batch.
     #[inline(always)]
-    pub fn push(&mut self, span: Span, tag: u64) -> bool {
-        self.spans.push(span);
+    pub fn push(&mut self, block: QueuedBlock, tag: u64) -> bool {
+        self.blocks.push(block);
         self.tags.push(tag);
-        self.bytes_left = self.bytes_left.saturating_sub(span.len);
-        self.is_open = self.bytes_left != 0 && self.spans.len() < MAX_BATCH;
+        self.bytes_left = self.bytes_left.saturating_sub(block.len);
+        self.is_open = self.bytes_left != 0 && self.blocks.len() < MAX_BATCH;
         !self.is_open
     }
 
@@ -173,7 +168,7 @@ impl Batch {
 
     /// Leases the keys, or starts to map them. Says whether each has a lease or an error.
     pub fn lease(&mut self, cache: &RegionCache) -> bool {
-        let Some(Source { device, op, .. }) = self.source else { return true };
+        let Some(RunKind { device, op, .. }) = self.kind else { return true };
         let mut all = true;
         for Key { key, shift } in self.keys.iter_mut().filter(|key| key.shift.is_none()) {
             match op.check_allowed(key).and_then(|()| cache.try_lease(key, device)) {
@@ -198,9 +193,11 @@ impl Batch {
                 self.runs.iter().enumerate().filter_map(|(at, run)| Some((at, run.key?)))
             {
                 if let Some(Ok(shift)) = self.keys[key].shift {
-                    let start = |span: &Span| span.remote.wrapping_add(shift);
+                    let start = |block: &QueuedBlock| block.remote.wrapping_add(shift);
                     touched[key].extend(
-                        self.spans[self.tags_of(at)].iter().map(|it| start(it)..start(it) + it.len),
+                        self.blocks[self.tags_of(at)]
+                            .iter()
+                            .map(|it| start(it)..start(it) + it.len),
                     );
                 }
             }
@@ -258,9 +255,9 @@ impl Batch {
 
     /// Keeps the capacity.
     pub fn clear(&mut self) {
-        (self.seen, self.armed_at, self.source, self.failure) = (None, None, None, None);
+        (self.last_change, self.armed_at, self.kind, self.failure) = (None, None, None, None);
         self.reported_runs = 0;
-        self.spans.clear();
+        self.blocks.clear();
         self.tags.clear();
         self.runs.clear();
         self.keys.clear();

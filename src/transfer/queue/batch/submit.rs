@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::launch::Launcher;
-use super::{Batch, Source};
+use super::{Batch, RunKind};
 use crate::completion::PooledTracker;
 use crate::ctx::Current;
 use crate::driver::{self, RawStream};
@@ -27,21 +27,21 @@ pub struct Columns {
 impl Batch {
     /// Queues the copies of the leased keys, after the work of `earlier`.
     pub fn start(&mut self, earlier: Option<&PooledTracker>, columns: &mut Columns) {
-        let Some(source) = self.source.filter(|_| !self.leases.is_empty()) else { return };
+        let Some(kind) = self.kind.filter(|_| !self.leases.is_empty()) else { return };
         let Columns { local, mapped, remote, lens, .. } = columns;
         [&mut *local, mapped, remote, lens].into_iter().for_each(Vec::clear);
         self.runs.iter().enumerate().for_each(|(at, run)| {
             let Some(&Ok(shift)) = run.key.and_then(|key| self.keys[key].shift.as_ref()) else {
                 return;
             };
-            for spans in self.spans[self.tags_of(at)].split(|span| span.len == 0) {
-                local.extend(spans.iter().map(|span| span.local));
-                mapped.extend(spans.iter().map(|span| span.remote.wrapping_add(shift)));
-                remote.extend(spans.iter().map(|span| span.remote));
-                lens.extend(spans.iter().map(|span| span.len));
+            for blocks in self.blocks[self.tags_of(at)].split(|block| block.len == 0) {
+                local.extend(blocks.iter().map(|block| block.local));
+                mapped.extend(blocks.iter().map(|block| block.remote.wrapping_add(shift)));
+                remote.extend(blocks.iter().map(|block| block.remote));
+                lens.extend(blocks.iter().map(|block| block.len));
             }
         });
-        if let Err(error) = self.submit(source, earlier, columns) {
+        if let Err(error) = self.submit(kind, earlier, columns) {
             self.leases.drain(..).for_each(Mapping::release_in_background);
             self.failure = Some(Box::new(error));
         }
@@ -50,7 +50,7 @@ impl Batch {
     /// An error means that nothing was queued.
     fn submit(
         &mut self,
-        Source { op, device, exporter, .. }: Source,
+        RunKind { op, device, exporter, .. }: RunKind,
         earlier: Option<&PooledTracker>,
         Columns { local, mapped, remote, lens, launcher }: &mut Columns,
     ) -> Result<()> {

@@ -1,4 +1,4 @@
-//! One copy, from start to finish.
+//! Copies a key's whole range in one call, with no plan.
 
 use std::time::Duration;
 
