@@ -18,7 +18,7 @@ use super::shares::Shares;
 use super::{DEVICES, Plan, THREADS, allocator};
 
 /// The threads of one process.
-pub struct Cast {
+pub struct Threads {
     threads: Vec<JoinHandle<()>>,
     fds_at_start: usize,
 }
@@ -42,7 +42,7 @@ pub struct Actor {
     forked: Option<libc::pid_t>,
 }
 
-pub fn start((plan, board, seat, seed): (Plan, String, usize, u64)) -> Held<Cast> {
+pub fn start((plan, board, seat, seed): (Plan, String, usize, u64)) -> Held<Threads> {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
@@ -84,12 +84,12 @@ pub fn start((plan, board, seat, seed): (Plan, String, usize, u64)) -> Held<Cast
         };
         std::thread::spawn(move || actor.act())
     };
-    hold(Cast { threads: (0..THREADS).map(spawn).collect(), fds_at_start })
+    hold(Threads { threads: (0..THREADS).map(spawn).collect(), fds_at_start })
 }
 
 /// Waits for the threads, and gives the number of fds that the process had before it met any peer.
-pub fn join(cast: Held<Cast>) -> usize {
-    let Cast { threads, fds_at_start } = cast.take();
+pub fn join(threads: Held<Threads>) -> usize {
+    let Threads { threads, fds_at_start } = threads.take();
     threads.into_iter().for_each(|thread| thread.join().unwrap());
     fds_at_start
 }
@@ -166,13 +166,13 @@ impl Actor {
 
     pub fn map(&mut self, offer: &Offer) -> Option<Mapping> {
         let mapped = self.cache().map(&offer.keys[self.rng.usize(..2)], self.device);
-        self.excuse(mapped, std::slice::from_ref(offer))
+        self.tolerate(mapped, std::slice::from_ref(offer))
     }
 
     fn try_map(&mut self) -> Option<()> {
         let offer = self.pick()?;
         let mapped = self.cache().try_map(&offer.keys[0], self.device);
-        if let Some(Some(mapping)) = self.excuse(mapped, std::slice::from_ref(&offer)) {
+        if let Some(Some(mapping)) = self.tolerate(mapped, std::slice::from_ref(&offer)) {
             self.check(&offer, &mapping);
         }
         Some(())
@@ -182,14 +182,14 @@ impl Actor {
         let offers = Vec::from_iter((0..6).filter_map(|_| self.pick()));
         let keys = offers.iter().flat_map(|offer| &offer.keys).map(|key| &key.0);
         let fetched = self.cache().prefetch(keys, self.device);
-        self.excuse(fetched, &offers);
+        self.tolerate(fetched, &offers);
     }
 
     fn look_around(&mut self) {
         while Events::global().unwrap().next(Duration::ZERO).unwrap().is_some() {}
         let total = self.cache().stats().unwrap().total;
         assert!(total.leased_regions <= total.regions && total.opens <= total.misses, "{total:?}");
-        self.excuse(cuda_ipc_cache::collect(), &[]);
+        self.tolerate(cuda_ipc_cache::collect(), &[]);
     }
 
     pub fn drop_leases(&mut self) {
@@ -200,7 +200,7 @@ impl Actor {
 
     fn check(&self, offer: &Offer, mapping: &Mapping) {
         self.check_bytes(offer, &bytes_at(mapping.ptr(), LEN, self.device));
-        self.excuse(mapping.check(), std::slice::from_ref(offer));
+        self.tolerate(mapping.check(), std::slice::from_ref(offer));
     }
 
     pub fn check_bytes(&self, offer: &Offer, bytes: &[u8]) {
@@ -214,7 +214,7 @@ impl Actor {
 
     /// Fails the run on an error that nothing which has happened to `offers` explains.
     #[track_caller]
-    pub fn excuse<T>(&self, result: Result<T>, offers: &[Offer]) -> Option<T> {
+    pub fn tolerate<T>(&self, result: Result<T>, offers: &[Offer]) -> Option<T> {
         let error = match result {
             Ok(value) => return Some(value),
             Err(error) => error,
@@ -233,7 +233,7 @@ impl Actor {
         board.count(match error.kind() {
             ErrorKind::Revoked if offers.iter().any(|it| board.is_withdrawn(it)) => Tally::Revoked,
             ErrorKind::PeerGone if offers.iter().any(|it| board.is_orphaned(it)) => Tally::PeerGone,
-            ErrorKind::StaleOverlap if self.plan.careless => return None,
+            ErrorKind::StaleOverlap if self.plan.frees_unrevoked => return None,
             ErrorKind::Driver if offers.iter().any(met_a_free) => return None,
             ErrorKind::OutOfMemory => Tally::Faults,
             ErrorKind::PeerFailed if error.to_string().contains("OUT_OF_MEMORY") => Tally::Faults,

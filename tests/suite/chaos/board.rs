@@ -37,13 +37,13 @@ macro_rules! tallies {
 tallies!(
     Checks Offers Revocations Transfers KernelTransfers DeferredReleases Forks Revoked PeerGone Faults
     Sends Opens Forwards SharedOnward ShareKeys DroppedUnopened Abandoned LateOpens LateRefusals
-    PageReads Suspended ToldSwaps UntoldSwaps ToldSleeps UntoldSleeps
+    PageReads Suspended AnnouncedSwaps UnannouncedSwaps AnnouncedSleeps UnannouncedSleeps
 );
 
 #[repr(C)]
 pub struct Board {
     pub stop: AtomicBool,
-    /// Goes up just before a seat's process is killed.
+    /// The *life* of each seat: how many of its processes have been killed. It goes up just before a kill.
     pub lives: [AtomicU64; SEATS],
     pub operations: [AtomicU64; SEATS * THREADS],
     tallies: [AtomicU64; Tally::ALL.len()],

@@ -76,13 +76,13 @@ impl Actor {
         let keys = [&*offers[0].keys[0], &*offers[1].keys[1]];
         // SAFETY: the transfer keeps the local buffer alive.
         let prepared = unsafe { Transfer::prepare(&cache, op, self.device, &keys, blocks) };
-        let Some(mut transfer) = self.excuse(prepared, &offers) else { return Some(()) };
+        let Some(mut transfer) = self.tolerate(prepared, &offers) else { return Some(()) };
         transfer.keep_alive(self.copies.local.clone());
         let method = if self.rng.u8(..4) == 0 { CopyMethod::Kernel } else { CopyMethod::Batch };
-        let method = self.excuse(transfer.set_method(method), &[]);
+        let method = self.tolerate(transfer.set_method(method), &[]);
         let stream = self.copies.stream;
         let post = if self.rng.bool() { Post::after(&stream) } else { Post::now().event(0) };
-        if self.excuse(transfer.post(post), &offers).is_some() {
+        if self.tolerate(transfer.post(post), &offers).is_some() {
             let is_kernel = method == Some(CopyMethod::Kernel);
             self.board.count(if is_kernel { Tally::KernelTransfers } else { Tally::Transfers });
         }
@@ -94,7 +94,7 @@ impl Actor {
 
     fn finish_transfer(&mut self) {
         let Some((transfer, offers)) = self.copies.transfer.take() else { return };
-        if self.excuse(transfer.wait(PATIENCE / 2), &offers).is_some() {
+        if self.tolerate(transfer.wait(PATIENCE / 2), &offers).is_some() {
             let bytes = bytes_at(self.copies.at(AWAITED), 2 * LEN, self.device);
             offers
                 .iter()

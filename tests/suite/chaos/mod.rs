@@ -33,11 +33,11 @@ struct Plan {
     kills: u64,
     processes: usize,
     /// Whether legacy and pool memory too is freed with no revocation, and so too early.
-    careless: bool,
+    frees_unrevoked: bool,
 }
 
 impl Plan {
-    fn from_env(careless: bool) -> Self {
+    fn from_env(frees_unrevoked: bool) -> Self {
         let setting = |name: &str, default| match std::env::var(name) {
             Ok(text) => (text.trim().replace(['_', ','], "").parse())
                 .unwrap_or_else(|_| panic!("{name}={text:?} is not a whole number")),
@@ -50,7 +50,7 @@ impl Plan {
             operations: setting("CIC_CHAOS_OPERATIONS", 30_000),
             kills: setting("CIC_CHAOS_KILLS", 10),
             processes,
-            careless,
+            frees_unrevoked,
         }
     }
 }

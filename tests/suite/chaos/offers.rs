@@ -64,7 +64,7 @@ impl Actor {
         let spare = self.withdraw(own_slot);
         let seed = self.rng.u64(1..);
         let shared = self.share(spare, &pattern(seed, LEN));
-        let Some((backing, keys)) = self.excuse(shared, &[]) else { return };
+        let Some((backing, keys)) = self.tolerate(shared, &[]) else { return };
         let (slot, automatic) = (self.slot(own_slot), matches!(backing, Backing::Automatic(_)));
         self.board.post(&Offer { keys: keys.map(Key), seed, slot, life: self.life, automatic });
         self.offers.standing[own_slot] = Some(backing);
@@ -94,7 +94,7 @@ impl Actor {
                 (Backing::Owned { _freed_on_drop: Box::new(registration) }, keys)
             }),
             // SAFETY: importers do not trust what they read after the withdrawal.
-            2..5 if is_vmm || self.plan.careless => unsafe { key_for(range.ptr(), LEN) }
+            2..5 if is_vmm || self.plan.frees_unrevoked => unsafe { key_for(range.ptr(), LEN) }
                 .map(|key| (Backing::Automatic(range.memory), twice(&key))),
             _ => (0..=way % 2).map(|_| range.register()).collect::<Result<Vec<_>>>().map(|all| {
                 let keys = [0, all.len() - 1].map(|which| all[which].key().clone());

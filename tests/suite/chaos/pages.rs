@@ -45,8 +45,8 @@ pub struct Pages {
 struct Engine {
     registration: Registration,
     memory: Memory,
-    /// Whether it says what it does. Otherwise its registration is checked.
-    tells: bool,
+    /// Whether it calls `suspend` and `refresh`. Otherwise its registration is checked.
+    announces: bool,
     stage: Stage,
 }
 
@@ -107,9 +107,11 @@ impl Actor {
         state.is_swapping.iter().for_each(|it| it.store(false, SeqCst));
         state.epoch.store((state.epoch.load(SeqCst) | 1) + 1, SeqCst);
         let kind = self.rng.choice([Kind::VmmFd, Kind::VmmFabric]).unwrap();
-        let (memory, tells) = (Memory::reserve(kind, self.device, CHUNKS * CHUNK), self.rng.bool());
+        let (memory, announces) =
+            (Memory::reserve(kind, self.device, CHUNKS * CHUNK), self.rng.bool());
         (0..CHUNKS).for_each(|chunk| self.back(memory, chunk));
-        let options = if tells { RegisterOptions::new() } else { RegisterOptions::new().checked() };
+        let options =
+            if announces { RegisterOptions::new() } else { RegisterOptions::new().checked() };
         // SAFETY: the registration gets the memory as its owner before it is dropped.
         let registration =
             self.repeat(|| unsafe { register_with(memory.ptr, memory.len, options) });
@@ -118,11 +120,11 @@ impl Actor {
         let (keys, seed) = ([(); 2].map(|()| Key::from(registration.key())), self.rng.u64(1..));
         let (slot, life) = (self.slot(PAGES_SLOT), self.life);
         self.board.post(&Offer { keys, seed, slot, life, automatic: false });
-        self.pages.engine = Some(Engine { registration, memory, tells, stage: Stage::Awake });
+        self.pages.engine = Some(Engine { registration, memory, announces, stage: Stage::Awake });
     }
 
     fn repeat<T>(&self, call: impl Fn() -> Result<T>) -> T {
-        std::iter::repeat_with(call).find_map(|result| self.excuse(result, &[])).unwrap()
+        std::iter::repeat_with(call).find_map(|result| self.tolerate(result, &[])).unwrap()
     }
 
     fn back(&self, memory: Memory, chunk: usize) {
@@ -130,7 +132,7 @@ impl Actor {
         memory.write(chunk * CHUNK, &self.state().generations[chunk].load(SeqCst).to_le_bytes());
     }
 
-    fn give_up(&self, memory: Memory, chunk: usize) {
+    fn drop_chunk(&self, memory: Memory, chunk: usize) {
         self.state().generations[chunk].fetch_add(1, SeqCst);
         memory.unmap(chunk * CHUNK, CHUNK);
     }
@@ -146,7 +148,7 @@ impl Actor {
         flags.iter().for_each(|it| it.store(false, SeqCst));
     }
 
-    fn change(&mut self, Engine { registration, memory, tells, stage }: &mut Engine) {
+    fn change(&mut self, Engine { registration, memory, announces, stage }: &mut Engine) {
         let (choice, chunk, memory) = (self.rng.u8(..4), self.rng.usize(..CHUNKS), *memory);
         let next_epoch = || _ = self.state().epoch.fetch_add(1, SeqCst);
         let resume = |stage: &mut Stage| {
@@ -154,16 +156,20 @@ impl Actor {
             *stage = Stage::Awake;
             next_epoch();
         };
-        match (*stage, *tells) {
+        match (*stage, *announces) {
             (Stage::Awake, _) if choice > 0 => self.without_readers(chunk..chunk + 1, || {
                 next_epoch();
-                self.give_up(memory, chunk);
+                self.drop_chunk(memory, chunk);
                 self.back(memory, chunk);
-                if *tells {
+                if *announces {
                     self.repeat(|| registration.refresh(chunk * CHUNK, CHUNK));
                 }
                 next_epoch();
-                self.board.count(if *tells { Tally::ToldSwaps } else { Tally::UntoldSwaps });
+                self.board.count(if *announces {
+                    Tally::AnnouncedSwaps
+                } else {
+                    Tally::UnannouncedSwaps
+                });
             }),
             (Stage::Suspending, _) if choice == 0 => resume(stage),
             (Stage::Awake | Stage::Suspending, true) => {
@@ -174,9 +180,9 @@ impl Actor {
                     Err(error) if error.kind() == ErrorKind::Timeout => return,
                     suspended => suspended.unwrap(),
                 }
-                (0..CHUNKS).for_each(|chunk| self.give_up(memory, chunk));
+                (0..CHUNKS).for_each(|chunk| self.drop_chunk(memory, chunk));
                 *stage = Stage::Asleep;
-                self.board.count(Tally::ToldSleeps);
+                self.board.count(Tally::AnnouncedSleeps);
             }
             (Stage::Asleep, true) => {
                 (0..CHUNKS).for_each(|chunk| self.back(memory, chunk));
@@ -185,9 +191,9 @@ impl Actor {
             (_, false) => self.without_readers(0..CHUNKS, || {
                 if *stage == Stage::Awake {
                     next_epoch();
-                    (0..CHUNKS).for_each(|chunk| self.give_up(memory, chunk));
+                    (0..CHUNKS).for_each(|chunk| self.drop_chunk(memory, chunk));
                     *stage = Stage::Asleep;
-                    self.board.count(Tally::UntoldSleeps);
+                    self.board.count(Tally::UnannouncedSleeps);
                 } else {
                     (0..CHUNKS).for_each(|chunk| self.back(memory, chunk));
                     *stage = Stage::Awake;
@@ -261,7 +267,7 @@ impl Actor {
                 {
                     board.count(Tally::Suspended);
                 }
-                failed => _ = self.excuse(failed, std::slice::from_ref(offer)),
+                failed => _ = self.tolerate(failed, std::slice::from_ref(offer)),
             }
         }
         self.state().reading.store(0, SeqCst);

@@ -62,7 +62,7 @@ impl Actor {
         let (was_queued, blocks) = (blocks.len() > seeds.len(), Arc::new(blocks));
         // SAFETY: the blocks are given out again only when they are dropped.
         let shared = unsafe { share(&ranges, options, blocks.clone()) };
-        let shared = self.excuse(shared.inspect_err(|_| stream.synchronize()), &[])?;
+        let shared = self.tolerate(shared.inspect_err(|_| stream.synchronize()), &[])?;
         drop(blocks);
         let is_promised = self.rng.u8(..8) != 0;
         let mut letter = Letter { seeds, is_promised, was_queued, ..Letter::default() };
@@ -77,7 +77,7 @@ impl Actor {
 
     /// Puts a new copy in this thread's slot, and drops the one that nobody has taken from there.
     fn post(&mut self, letter: &mut Letter, shared: &Shared) -> Option<()> {
-        letter.bytes = self.excuse_for(shared.to_bytes(), letter)?;
+        letter.bytes = self.tolerate_for(shared.to_bytes(), letter)?;
         letter.id = self.rng.u64(1..u64::MAX / 2);
         letter.through.push((self.number / THREADS, self.life));
         self.take_back_letter();
@@ -126,7 +126,7 @@ impl Actor {
 
     fn open(&mut self, letter: &Letter, shared: &Shared) -> Option<()> {
         let device = self.rng.bool().then_some(self.device);
-        let opened = self.excuse_for(shared.open(device, PATIENCE / 2), letter)?;
+        let opened = self.tolerate_for(shared.open(device, PATIENCE / 2), letter)?;
         self.check_share(letter, &opened);
         self.board.count(Tally::Opens);
         if self.shares.opened.len() < 2 && self.rng.bool() {
@@ -136,9 +136,9 @@ impl Actor {
     }
 
     fn use_key(&mut self, letter: &Letter, shared: &Shared) -> Option<()> {
-        let key = self.excuse_for(shared.keys(PATIENCE / 2), letter)?.remove(0).unwrap();
+        let key = self.tolerate_for(shared.keys(PATIENCE / 2), letter)?.remove(0).unwrap();
         let mapped = self.cache().map(&key, self.device);
-        let mapping = self.excuse_for(mapped, letter)?;
+        let mapping = self.tolerate_for(mapped, letter)?;
         self.drop_share_lease();
         self.shares.lease = Some((letter.seeds[0], mapping));
         self.board.count(Tally::ShareKeys);
@@ -163,7 +163,7 @@ impl Actor {
                 // SAFETY: the owner keeps them mapped.
                 let onward = unsafe { share(&ranges, ShareOptions::new(), opened) };
                 letter.is_promised = true;
-                let onward = self.excuse_for(onward, &letter)?;
+                let onward = self.tolerate_for(onward, &letter)?;
                 self.post(&mut letter, &onward)?;
                 self.board.count(Tally::SharedOnward);
             }
@@ -192,12 +192,12 @@ impl Actor {
             let bytes = bytes_at(range.ptr, range.len, range.device);
             assert!(bytes == pattern(*seed, LEN), "wrong bytes in a share: {bytes:?}");
         }
-        self.excuse_for(opened.check(), letter);
+        self.tolerate_for(opened.check(), letter);
     }
 
     /// Like [`Actor::excuse`], for what may have happened to a share.
     #[track_caller]
-    fn excuse_for<T>(&self, result: Result<T>, letter: &Letter) -> Option<T> {
+    fn tolerate_for<T>(&self, result: Result<T>, letter: &Letter) -> Option<T> {
         let has_died = |(seat, life): &(usize, u64)| self.board.lives[*seat].load(SeqCst) != *life;
         let any_died = letter.through.iter().any(has_died);
         let code = result.as_ref().err().and_then(|error| error.driver_code());
@@ -210,7 +210,7 @@ impl Actor {
             Err(_) if any_died && code == Some(DriverCode::INVALID_HANDLE) => {}
             // A fault in the sender's look at its stream.
             Err(ErrorKind::PeerFailed) if letter.was_queued => self.board.count(Tally::Faults),
-            _ => return self.excuse(result, &[]),
+            _ => return self.tolerate(result, &[]),
         }
         None
     }

@@ -8,7 +8,7 @@ use cuda_ipc_cache::{DriverCode, cancel_unopened, reclaim};
 use fastrand::Rng;
 use testkit::{Ending, Held, PATIENCE, Process, World, cache, eventually, open_fds};
 
-use super::actor::{self, Cast};
+use super::actor::{self, Threads};
 use super::board::{Board, Tally};
 use super::{Plan, THREADS, allocator};
 
@@ -91,7 +91,7 @@ fn without_lost_copies(mut ending: Ending) -> Ending {
 }
 
 impl Run<'_> {
-    fn seat(&mut self, seat: usize) -> (Process, Held<Cast>) {
+    fn seat(&mut self, seat: usize) -> (Process, Held<Threads>) {
         let mut spawn = self.world.process(&format!("seat {seat}")).set("PEER_TIMEOUT", "50s");
         if self.rng.u8(..8) == 0 {
             spawn = spawn.set("MAX_REGIONS", self.rng.usize(..32).to_string());
@@ -99,18 +99,18 @@ impl Run<'_> {
         let process = spawn.spawn();
         process.controls().clear_failures();
         let board = self.world.dir().join("board").to_str().unwrap().to_owned();
-        let cast = process.run((self.plan, board, seat, self.rng.u64(..)), actor::start);
+        let threads = process.run((self.plan, board, seat, self.rng.u64(..)), actor::start);
         let chance = self.rng.choice([0.002, 0.01, 0.05]).unwrap();
         let code = DriverCode::OUT_OF_MEMORY.0;
         process.controls().fail_randomly(&FAULTY, chance, code, self.rng.u64(..));
-        (process, cast)
+        (process, threads)
     }
 
     fn operations(&self) -> u64 {
         self.board.operations.iter().map(|count| count.load(Relaxed)).sum()
     }
 
-    fn go_on_until(&mut self, seats: &[(Process, Held<Cast>)], done: impl Fn(&Self) -> bool) {
+    fn go_on_until(&mut self, seats: &[(Process, Held<Threads>)], done: impl Fn(&Self) -> bool) {
         // A generator of its own, since the number of rounds depends on the machine.
         let mut rng = self.rng.fork();
         while !done(self) {
@@ -134,7 +134,7 @@ impl Run<'_> {
 
     fn check_driver(&self) {
         assert_eq!(self.world.machine().violations(), [""; 0]);
-        if !self.plan.careless {
+        if !self.plan.frees_unrevoked {
             self.world.assert_no_early_free();
         }
     }
@@ -161,8 +161,8 @@ impl Run<'_> {
     }
 
     /// Every exporter takes back what it has offered, and no importer is asked to close anything.
-    fn check_for_leaks(&self, seats: &[(Process, Held<Cast>)]) {
-        let finishing = Vec::from_iter(seats.iter().map(|(it, cast)| it.start(*cast, actor::join)));
+    fn check_for_leaks(&self, seats: &[(Process, Held<Threads>)]) {
+        let finishing = Vec::from_iter(seats.iter().map(|(it, held)| it.start(*held, actor::join)));
         let fds_at_start = Vec::from_iter(finishing.into_iter().map(|pending| pending.wait()));
         seats.iter().for_each(|(process, _)| process.controls().clear_failures());
         self.check_blocks_come_back(&Vec::from_iter(seats.iter().map(|(process, _)| process)));
