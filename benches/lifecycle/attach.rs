@@ -4,11 +4,11 @@ use std::os::unix::net::{UnixListener, UnixStream};
 
 use cuda_ipc_cache::{Kind, register};
 use testkit::cuda::{Access, Opaque};
-use testkit::fds::receive;
+use testkit::fds::{receive, send};
 use testkit::timing::{Figure, attempt, nanos, row, table};
-use testkit::{InContext, Key, MIB, Memory, Process, World, cache, cu, hold, is_real, sim};
-
-use crate::driver::send;
+use testkit::{
+    InContext, Key, MIB, Memory, Process, RawHandles, World, cache, cu, hold, is_real, sim,
+};
 
 const CHUNK: usize = 2 * MIB;
 /// As many fds as the library sends in one message.
@@ -112,15 +112,9 @@ fn export_all(socket: &UnixStream, memory: &[Memory]) {
     for (number, batch) in Vec::from_iter(chunks).chunks(BATCH).enumerate() {
         let (mut handles, mut fds) = ([[0u8; 64]; BATCH], Vec::new());
         for (&ptr, handle) in batch.iter().zip(&mut handles) {
-            if memory[0].kind == Kind::Legacy {
-                cu!(cuIpcGetMemHandle(handle.as_mut_ptr(), ptr));
-                continue;
-            }
-            let (mut chunk, mut fd) = (0u64, 0i32);
-            cu!(cuMemRetainAllocationHandle(&mut chunk, ptr));
-            cu!(cuMemExportToShareableHandle(&mut fd, chunk, 1u32, 0u64));
-            cu!(cuMemRelease(chunk));
-            fds.push(fd);
+            let exported = RawHandles::of(memory[0].kind, ptr);
+            *handle = exported.pointer;
+            fds.extend(exported.fd);
         }
         // Two batches ahead at most, or the fds in flight would pass the kernel's limit.
         if number >= 2 {

@@ -1,12 +1,12 @@
 //! The time of the driver's own calls in a first map and in a close, with no library around them.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use cuda_ipc_cache::Kind;
 use testkit::cuda::{Access, Opaque, handle_type};
 use testkit::timing::{Figure, nanos};
-use testkit::{InContext, MIB, Memory, Process, World, cu, fds, hold};
+use testkit::{InContext, MIB, Memory, Process, RawHandles, World, cu, fds, hold};
 
 const COUNT: usize = 50;
 const LEN: usize = 2 * MIB;
@@ -31,40 +31,16 @@ pub fn open_and_close(
     (exporting.wait().median + open.median, close.median)
 }
 
-/// Times only what a grant does. Legacy and pool-pointer handles are made at registration.
+/// Times only what a grant does. A legacy handle is made at registration.
 fn export(kind: Kind, socket: &UnixStream) -> f64 {
     let _context = InContext::of(0);
-    let (ptr, mut handles) = (Memory::new(kind, 0, LEN).ptr, [[0u8; 64]; 2]);
-    let [pointer, shareable] = handles.each_mut().map(|bytes| bytes.as_mut_ptr());
-    let time = match kind {
-        Kind::Legacy => {
-            cu!(cuIpcGetMemHandle(pointer, ptr));
-            0.0
-        }
-        Kind::VmmFd | Kind::VmmFabric => nanos(|| {
-            let mut chunk = 0u64;
-            cu!(cuMemRetainAllocationHandle(&mut chunk, ptr));
-            cu!(cuMemExportToShareableHandle(shareable, chunk, handle_type(kind), 0u64));
-            cu!(cuMemRelease(chunk));
-        }),
-        Kind::PoolFd | Kind::PoolFabric => {
-            let pool = Memory::pool(kind, 0);
-            let took = nanos(|| {
-                cu!(cuMemPoolExportToShareableHandle(shareable, pool, handle_type(kind), 0u64))
-            });
-            cu!(cuMemPoolExportPointer(pointer, ptr));
-            took
-        }
-    };
-    let number = i32::from_ne_bytes(*handles[1].first_chunk().unwrap());
-    send(
-        socket,
-        handles.as_flattened(),
-        &Vec::from_iter(matches!(kind, Kind::VmmFd | Kind::PoolFd).then_some(number)),
-    );
+    let (ptr, mut handles) = (Memory::new(kind, 0, LEN).ptr, None);
+    let time = nanos(|| handles = Some(RawHandles::of(kind, ptr)));
+    let RawHandles { pointer, fabric, fd } = handles.unwrap();
+    fds::send(socket, [pointer, fabric].as_flattened(), &Vec::from_iter(fd));
     // The two sides take turns, so that neither slows the other.
     rustix::io::read(socket, &mut [0]).unwrap();
-    time
+    if kind == Kind::Legacy { 0.0 } else { time }
 }
 
 fn import(kind: Kind, socket: &UnixStream) -> (f64, f64) {
@@ -110,11 +86,4 @@ fn import(kind: Kind, socket: &UnixStream) -> (f64, f64) {
     });
     rustix::io::write(socket, &[0]).unwrap();
     (open, close)
-}
-
-/// Sends and closes fds that the driver has just made.
-pub fn send(socket: &UnixStream, bytes: &[u8], numbers: &[i32]) {
-    // SAFETY: nothing else owns them.
-    let owned = Vec::from_iter(numbers.iter().map(|fd| unsafe { OwnedFd::from_raw_fd(*fd) }));
-    fds::send(socket, bytes, &owned);
 }

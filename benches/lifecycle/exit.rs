@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use cuda_ipc_cache::Kind;
 use testkit::cuda::Opaque;
 use testkit::timing::{Figure, nanos, row, table};
-use testkit::{InContext, Key, Process, World, cache, cu, is_real};
+use testkit::{InContext, Key, Process, RawHandles, World, cache, cu, is_real};
 
 const MAPPINGS: usize = 16_384;
 const CLOSE: &str = "cuIpcCloseMemHandle";
@@ -18,11 +18,8 @@ pub fn idle_mappings() {
     let keys = exporter.register_many(Kind::Legacy, MAPPINGS).0;
     let handles = exporter.run(keys.clone(), |keys| {
         let _context = InContext::of(0);
-        Vec::from_iter(keys.iter().map(|key| {
-            let mut handle = [0u8; 64];
-            cu!(cuIpcGetMemHandle(&mut handle, key.remote_address()));
-            handle
-        }))
+        let export = |key: &Key| RawHandles::of(Kind::Legacy, key.remote_address()).pointer;
+        Vec::from_iter(keys.iter().map(export))
     });
     for delay in if is_real() { vec![0] } else { vec![0, 20] } {
         let importer = |name: String| {

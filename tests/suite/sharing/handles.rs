@@ -1,11 +1,10 @@
 //! A data mover that takes handles from the driver itself, and carries them on its own channel.
 
-use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use cuda_ipc_cache::{Handle, Kind, Origin, PeerId, RemoteKey, ShareableHandle};
-use testkit::{Held, InContext, Memory, Process, World, cu, cuda, fds, hold};
+use testkit::{Held, InContext, Memory, Process, RawHandles, World, fds, hold};
 
 use super::steps::buffer_id;
 
@@ -52,33 +51,18 @@ pub fn carry(
 
 /// The fabric handle of the chunk at `ptr`, inside the exporter.
 pub fn fabric_handle(ptr: u64) -> [u8; 64] {
-    export(Memory { kind: Kind::VmmFabric, ptr, len: 0, device: 0 }, "").fabric.unwrap()
+    let _context = InContext::of(0);
+    RawHandles::of(Kind::VmmFabric, ptr).fabric
 }
 
-fn export(Memory { kind, ptr, device, .. }: Memory, to: &str) -> Handles {
-    let _context = InContext::of(device);
-    let by_fd = matches!(kind, Kind::VmmFd | Kind::PoolFd);
-    let (mut pointer, mut shareable, mut chunk) = ([0u8; 64], [0i32; 16], 0u64);
-    let handle_type = cuda::handle_type(kind);
-    match kind {
-        Kind::Legacy => cu!(cuIpcGetMemHandle(&mut pointer, ptr)),
-        Kind::VmmFd | Kind::VmmFabric => {
-            cu!(cuMemRetainAllocationHandle(&mut chunk, ptr));
-            cu!(cuMemExportToShareableHandle(&mut shareable, chunk, handle_type, 0u64));
-            cu!(cuMemRelease(chunk));
-        }
-        Kind::PoolFd | Kind::PoolFabric => {
-            let pool = Memory::pool(kind, device);
-            cu!(cuMemPoolExportToShareableHandle(&mut shareable, pool, handle_type, 0u64));
-            cu!(cuMemPoolExportPointer(&mut pointer, ptr));
-        }
-    }
-    if by_fd {
+fn export(Memory { kind, ptr, .. }: Memory, to: &str) -> Handles {
+    let _context = InContext::of(0);
+    let RawHandles { pointer, fabric, fd } = RawHandles::of(kind, ptr);
+    let fabric = fd.is_none().then_some(fabric);
+    if let Some(fd) = fd {
         let socket = UnixDatagram::unbound().unwrap();
         socket.connect(to).unwrap();
-        // SAFETY: the driver has just made this fd for us.
-        fds::send_one(socket, unsafe { OwnedFd::from_raw_fd(shareable[0]) });
+        fds::send_one(socket, fd);
     }
-    let fabric = (!by_fd).then(|| zerocopy::transmute!(shareable));
     Handles { pointer, fabric, buffer_id: buffer_id(ptr) }
 }

@@ -4,7 +4,7 @@ use std::hint::black_box;
 
 use cuda_ipc_cache::{Handle, Kind, Origin, PeerId, RegionCache, RemoteKey};
 use testkit::{
-    InContext, Key, Memory, Process, Test, World, allocations, cache, cu, is_real, tests,
+    InContext, Key, Memory, Process, RawHandles, Test, World, allocations, cache, is_real, tests,
 };
 
 /// Enough for the index to grow several times, and for leases to overflow a shard.
@@ -85,11 +85,10 @@ fn two_exporters_with_one_buffer_id_and_address_have_their_own_hits() {
     let ranks = [0u8, 1].map(|rank| (rank, world.spawn(&format!("rank {rank}"))));
     let handles = ranks.each_ref().map(|(rank, exporter)| {
         exporter.run(*rank, |rank| {
-            let (memory, mut handle) = (Memory::new(Kind::Legacy, 0, 4096), [0; 64]);
+            let memory = Memory::new(Kind::Legacy, 0, 4096);
             memory.write(0, &[rank]);
             let _context = InContext::of(0);
-            cu!(cuIpcGetMemHandle(&mut handle, memory.ptr));
-            (rank, handle)
+            (rank, RawHandles::of(Kind::Legacy, memory.ptr).pointer)
         })
     });
     world.spawn("importer").run(handles, |handles| {
