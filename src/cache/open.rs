@@ -28,6 +28,8 @@ pub struct Opened {
     len: u64,
     exporter: PeerId,
     memory: Memory,
+    /// Whether [`origin`] counts it: it is a peer's, and its open has succeeded.
+    has_origin: bool,
     /// A bit for each device that has been given access.
     devices: AtomicU64,
     /// Given back after the close. Missing while only unwatched keys have used the import.
@@ -46,7 +48,7 @@ enum Memory {
 
 impl Drop for Opened {
     fn drop(&mut self) {
-        if !matches!(self.memory, Memory::Own(_)) {
+        if self.has_origin {
             origin::remove_import(self.ptr);
         }
         slot::for_peer(self.exporter, || {
@@ -205,7 +207,8 @@ impl Source<'_> {
         };
         let (Layout { base, len, .. }, devices) = (self.layout, AtomicU64::new(0));
         let grant = self.granted.map_or_else(OnceLock::new, |it| it.grant.clone().into());
-        let mut opened = Opened { ptr, base, len, exporter: self.exporter, memory, devices, grant };
+        let (exporter, has_origin) = (self.exporter, false);
+        let mut opened = Opened { ptr, base, len, exporter, memory, has_origin, devices, grant };
         if let Memory::Legacy { .. } | Memory::Pool(_) = opened.memory {
             self.give_access(&opened)?;
             let (base, len) = driver::address_range(ptr)?;
@@ -221,6 +224,7 @@ impl Source<'_> {
         if !matches!(opened.memory, Memory::Own(_)) {
             let range = opened.peer_range().map(Arc::downgrade).unwrap_or_default();
             origin::add_import(ptr, opened.len, range);
+            opened.has_origin = true;
         }
         Ok(opened)
     }

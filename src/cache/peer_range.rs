@@ -251,14 +251,14 @@ impl PageFollower for PeerRange {
     fn pages_changed(self: Arc<Self>, PageNews { stale, unused, .. }: PageNews) {
         let mut news = self.news.lock();
         news.stale.extend(stale.into_iter().filter(|it| it.start < it.end && it.end <= self.len));
-        if news.stale.is_empty() {
-            return;
-        }
-        STORE.set_incomplete(&self.id, true);
-        if !std::mem::replace(&mut news.has_job, true) {
-            self.look_after(FIRST_LOOK, true);
+        if !news.stale.is_empty() {
+            STORE.set_incomplete(&self.id, true);
+            if !std::mem::replace(&mut news.has_job, true) {
+                self.look_after(FIRST_LOOK, true);
+            }
         }
         drop(news);
+        // Even with nothing stale, since a call may be midway through replacing those chunks.
         if let Some(unused) = unused {
             Queue::Remap(self.id.exporter).run(move || self.refresh(unused));
         }

@@ -45,16 +45,14 @@ impl Table {
 
     fn end_one(&mut self, serial: u64, mappings: Mappings, news: &mut News) {
         let Some(record) = self.live(serial) else { return };
-        let mut successor = None;
-        if mappings == Mappings::Keep
-            && self.grants.contains_key(&site_key(&record.allocation.layout))
-            && let Ok(automatic) = self.automatic(&record.allocation.clone())
-        {
+        let is_mapped = || self.grants.contains_key(&site_key(&record.allocation.layout));
+        let (keeps, mut successor) = (mappings == Mappings::Keep && is_mapped(), None);
+        if keeps && let Ok(automatic) = self.automatic(&record.allocation.clone()) {
             automatic.last_use = Instant::now();
             successor = Some((automatic.key.credential.serial, automatic.key.credential.secret));
             sweep::keep_going(self, true);
         }
-        let spare = self.take_off_site(serial).filter(|_| mappings == Mappings::Close);
+        let spare = self.take_off_site(serial).filter(|_| !keeps);
         let Some(record) = self.records.get_mut(&serial) else { return };
         record.row = None;
         // The host may free the allocation next, so what was kept for its next use must close first.

@@ -75,8 +75,7 @@ pub fn take_back(loans: Vec<Loan>, keys_were_used: bool, owner: Owner) {
             (record.is_known, record.owner) =
                 (keys_were_used || opens_own_key, Some(owner.clone()));
         }
-        let stays = may_stay_mapped && table.grants.contains_key(&site);
-        table.end([own], if stays { Mappings::Keep } else { Mappings::Close });
+        table.end([own], if may_stay_mapped { Mappings::Keep } else { Mappings::Close });
     }
     table.drop_owner(owner, device);
 }

@@ -157,10 +157,11 @@ impl Link {
                 state.status = LinkStatus::Proven;
             }
             Ok(Reply::Answer { grant, proof, answer, handle }) => {
-                use Refusal::{Full, Secret, User};
+                use Refusal::{Busy, Full, Secret, User};
                 let State { calls, window, suspended, .. } = &mut *state;
                 let asked = calls.get_mut(&grant);
-                window.answered(grant, asked.is_some() && !fds.is_empty(), &self.socket);
+                let keeps_room = !fds.is_empty() || matches!(answer, Answer::Refused(Busy));
+                window.answered(grant, asked.is_some() && keeps_room, &self.socket);
                 let Some(asked) = asked else { return true };
                 let genuine = secret::matches(asked.expected_proof, proof);
                 if !genuine && !matches!(answer, Answer::Refused(Secret | User | Full)) {

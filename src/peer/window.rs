@@ -26,7 +26,7 @@ pub struct Window {
 
 #[derive(Default)]
 struct Class {
-    /// The grants that have a request out, or still hold its answer's fds.
+    /// The calls that take up room.
     out: HashMap<u64, Stage>,
     waiting: VecDeque<(u64, Request)>,
 }
@@ -34,23 +34,28 @@ struct Class {
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     Unanswered,
-    HoldsFds,
+    /// Its answer's fds are still open, or it is to be sent again.
+    KeepsRoom,
 }
 
 impl Window {
-    /// Has the next [`Window::send_waiting`] that finds room send `request`. The grant must have closed
-    /// the fds of its last follow-up.
+    /// Has the next [`Window::send_waiting`] that finds room send `request`.
+    ///
+    /// A repeat goes first, into the room that it has kept. Later requests hold their rooms until
+    /// their caller has had this answer, so behind those it could wait for ever.
     pub fn add(&mut self, grant: u64, request: Request) {
         let class = &mut self.classes[usize::from(!matches!(request, Request::Ask { .. }))];
-        class.out.remove(&grant);
-        class.waiting.push_back((grant, request));
+        match class.out.remove(&grant) {
+            Some(_) => class.waiting.push_front((grant, request)),
+            None => class.waiting.push_back((grant, request)),
+        }
     }
 
-    /// With `holds_fds`, the request's room stays taken until [`Window::finish`].
-    pub fn answered(&mut self, grant: u64, holds_fds: bool, socket: &Socket) {
+    /// With `keeps_room`, the request's room stays taken until [`Window::finish`], or until it is added again.
+    pub fn answered(&mut self, grant: u64, keeps_room: bool, socket: &Socket) {
         for Class { out, .. } in &mut self.classes {
             match out.get_mut(&grant).filter(|stage| **stage == Stage::Unanswered) {
-                Some(stage) if holds_fds => *stage = Stage::HoldsFds,
+                Some(stage) if keeps_room => *stage = Stage::KeepsRoom,
                 Some(_) => _ = out.remove(&grant),
                 None => {}
             }
@@ -65,7 +70,7 @@ impl Window {
     pub fn finish(&mut self, grant: u64, socket: &Socket) {
         for Class { out, waiting } in &mut self.classes {
             match out.get(&grant) {
-                Some(Stage::HoldsFds) => _ = out.remove(&grant),
+                Some(Stage::KeepsRoom) => _ = out.remove(&grant),
                 Some(Stage::Unanswered) => {}
                 None => waiting.retain(|(waiter, _)| *waiter != grant),
             }

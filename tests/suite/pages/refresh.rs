@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Test> {
         an_import_follows_after_the_key_that_opened_it_has_ended,
         a_chunk_that_cannot_be_mapped_now_is_mapped_at_its_next_use,
         a_refresh_fails_if_a_lease_cannot_have_the_new_chunk,
+        a_refresh_waits_for_a_call_that_is_mapping_the_new_chunk,
         threads_that_register_at_once_share_one_record_of_the_chunks,
         a_new_registration_does_not_follow_because_an_old_one_did,
         a_refresh_names_a_stopped_importer_and_bad_bounds,
@@ -237,6 +238,27 @@ fn a_refresh_fails_if_a_lease_cannot_have_the_new_chunk() {
     exporter.run(range, |range| range.refresh(1));
 
     assert_eq!(stamps(&importer, ptr, 2), [1, 2]);
+}
+
+fn a_refresh_waits_for_a_call_that_is_mapping_the_new_chunk() {
+    let world = World::new();
+    let (exporter, importer) = world.pair();
+    let range = exporter.run((), |()| Range::new(Kind::VmmFd, 1, RegisterOptions::new().checked()));
+    let (_lease, ptr) = importer.map_all(&range);
+    exporter.run(range.clone(), |range| range.swap(0, 2));
+    importer.controls().hang("cuMemMap");
+    let mapping = importer.start(range.key.clone(), |key| cache().map(&key, 0).map(drop).unwrap());
+    eventually("the old chunk is gone", || importer.controls().hung_threads("cuMemMap") == 1);
+
+    let early = exporter.run(range.clone(), |range| {
+        kind_of(refresh_all([(&*range.registration.get(), 0, CHUNK)], BRIEFLY))
+    });
+    assert!(early.is_err(), "the lease has no pages yet");
+    importer.controls().release("cuMemMap");
+    exporter.run(range, |range| range.refresh(0));
+
+    assert_eq!(stamps(&importer, ptr, 1), [2]);
+    mapping.wait();
 }
 
 fn threads_that_register_at_once_share_one_record_of_the_chunks() {

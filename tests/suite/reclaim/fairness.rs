@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cuda_ipc_cache::{Error, ErrorKind, Kind, Registration, revoke_all};
+use cuda_ipc_cache::{Error, ErrorKind, Kind, RegisterOptions, Registration, revoke_all};
 use testkit::cuda::Access;
 use testkit::{Key, MIB, Memory, Shared, Test, World, cache, cu, eventually, hold, tests};
 
@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Test> {
         a_crowd_of_misses_repeats_hardly_any_export,
         maps_pending_on_a_stopped_peer_hold_up_no_other,
         hung_exports_hold_up_no_other_importer_and_no_other_gpu,
+        requests_that_must_be_repeated_keep_their_turn,
         a_timeout_covers_the_whole_map_and_names_the_process,
         a_timeout_covers_the_drivers_part_of_a_map,
         drops_in_a_row_share_one_wait,
@@ -96,6 +97,45 @@ fn hung_exports_hold_up_no_other_importer_and_no_other_gpu() {
 
     exporter.controls().release(EXPORT);
     maps.into_iter().for_each(|map| map.wait());
+}
+
+fn requests_that_must_be_repeated_keep_their_turn() {
+    const EXPORT: &str = "cuMemExportToShareableHandle";
+    let world = World::new();
+    world.need_gpus(3);
+    let (exporter, importer) = world.pair();
+    exporter.controls().hang(EXPORT);
+    // A link has room for 24 requests, so each GPU's first is out, and the last GPU's others wait.
+    let prefetches = [(0, 12), (1, 11), (2, 12)].map(|(device, count): (usize, usize)| {
+        let (memory, keys): (Vec<Memory>, Vec<Key>) =
+            exporter.run((device, count), |(device, count)| {
+                let one = |_| {
+                    let memory = Memory::new(Kind::VmmFd, device, LEN);
+                    let checked = RegisterOptions::new().checked();
+                    // SAFETY: the range is never freed.
+                    let made = unsafe { cuda_ipc_cache::register_with(memory.ptr, LEN, checked) };
+                    (memory, Key::from(Box::leak(Box::new(made.unwrap())).key()))
+                };
+                (0..count).map(one).unzip()
+            });
+        let prefetch = importer.start((keys, device), |(keys, device)| {
+            cache().prefetch(keys.iter().map(|key| &**key), device).unwrap();
+        });
+        eventually("its first export hangs", || {
+            exporter.controls().hung_threads(EXPORT) as usize == device + 1
+        });
+        // The exporter will find this handle void, and have the importer ask again.
+        exporter.run(memory[0], |first| {
+            first.unmap(0, first.len);
+            first.map_chunk(0, first.len);
+        });
+        prefetch
+    });
+
+    exporter.controls().release(EXPORT);
+
+    prefetches.into_iter().for_each(|prefetch| prefetch.wait());
+    assert_eq!(importer.figures().regions, 35);
 }
 
 fn a_timeout_covers_the_whole_map_and_names_the_process() {

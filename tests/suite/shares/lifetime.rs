@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
         a_copy_that_is_dropped_unopened_is_given_up,
         an_unopened_copy_shows_is_warned_of_once_and_can_be_cancelled,
         a_failed_open_loses_nothing,
+        nothing_is_kept_for_an_allocation_that_nobody_has_mapped,
         keys_last_as_long_as_the_share_and_their_leases_hold_it: Kind::ALL,
         work_queued_on_a_share_keeps_it,
         pool_memory_is_unmapped_before_its_owner_is_dropped: [Kind::PoolFd, Kind::PoolFabric],
@@ -144,6 +145,23 @@ fn an_unopened_copy_shows_is_warned_of_once_and_can_be_cancelled() {
         shared.cancel();
     });
     sender.eventually_has_all_blocks();
+}
+
+fn nothing_is_kept_for_an_allocation_that_nobody_has_mapped() {
+    World::new().spawn("sender").run((), |()| {
+        let memory = testkit::Memory::new(Kind::Legacy, 0, 2 * LEN);
+        // SAFETY: the memory is freed after both have ended.
+        let (registration, shared) = unsafe {
+            let shared = cuda_ipc_cache::share(&[(memory.ptr, LEN)], ShareOptions::new(), ());
+            (cuda_ipc_cache::register(memory.ptr, LEN).unwrap(), shared.unwrap())
+        };
+        drop(shared);
+        eventually("the share has ended", || cache().stats().unwrap().shares.live == 0);
+        registration.close().unwrap();
+
+        memory.free();
+        assert_eq!(cuda_ipc_cache::collect().unwrap(), 0, "a registration was left");
+    });
 }
 
 fn a_failed_open_loses_nothing() {

@@ -233,6 +233,13 @@ void two_copies_export_one_allocation(void) {
     meet();
     meet();
     CHECK(open_in_driver() == 1 && holds_pattern(mappings[1].ptr, 0, MIB));
+    // The pointer is still known as the peer's, though the first key's import has closed.
+    cic_key *onward;
+    packed_key packed;
+    OK(cic_key_for(mappings[1].ptr, MIB, &onward));
+    OK(cic_key_pack(onward, packed.bytes, sizeof packed.bytes, &packed.len));
+    CHECK(packed.len == second.len && memcmp(packed.bytes, second.bytes, second.len) == 0);
+    cic_key_free(onward);
     cic_unmap(&mappings[1]);
     IN(1, cic_unmap, &mappings[2]);
     meet();
