@@ -110,12 +110,16 @@ pub fn share_with(sender: &'static dyn ShareSender) {
 
 /// Serves, before it returns, all that had reached the sockets of the clients with the live table.
 pub fn catch_up_with_importers() {
-    let mut buffer = vec![0; message::MAX_REQUEST];
+    // To clear a new one would cost a seventh of a small share.
+    static SPARE_BUFFER: parking_lot::Mutex<Vec<u8>> = parking_lot::Mutex::new(Vec::new());
+    let mut buffer = std::mem::take(&mut *SPARE_BUFFER.lock());
+    buffer.resize(message::MAX_REQUEST, 0);
     for client in listener::members() {
         if client.has_imported.load(std::sync::atomic::Ordering::Relaxed) {
             client.catch_up(&mut buffer);
         }
     }
+    *SPARE_BUFFER.lock() = buffer;
 }
 
 pub fn import_with(cache: &'static dyn MappingCache) {

@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import gc
 import pickle
-import statistics
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -234,27 +233,6 @@ def time_way(receivers: list[Connection], way: Way, work: Work) -> str:
     return f"{head}{figures}{calls:>9}{steps:6}"
 
 
-def time_calls() -> None:
-    """Single calls, in this process."""
-    tensors = list(new_tensors(Work(1_000)).values())
-    with cic.register(tensors[0]) as registration, cic.map(registration.key) as mapping:
-        calls: dict[str, Callable[[Any], object]] = {
-            "share": cic.share,
-            "register": cic.register,
-            "register and close": lambda tensor: cic.register(tensor).close(),
-            "Mapping.to_torch": lambda _: mapping.to_torch(),
-            "torch.from_dlpack of a Mapping": lambda _: torch.from_dlpack(mapping),
-        }
-        for name, call in calls.items():
-            samples = []
-            for _ in range(21):
-                start = clock()
-                results = [call(tensor) for tensor in tensors]
-                samples.append(1e6 * (clock() - start) / len(results))
-                del results
-            print(f"{name:<33}{statistics.median(samples):10.2f}", flush=True)
-
-
 def start_receiver() -> Connection:
     spawn = torch.multiprocessing.get_context("spawn")
     ours: Connection
@@ -281,8 +259,6 @@ def main() -> None:
         if way is install:
             cuda_ipc_cache.torch.install()
         print(time_way(receivers[: work.receivers], way, work), flush=True)
-    print()
-    time_calls()
     for receiver in receivers:
         receiver.send(None)
     for process in torch.multiprocessing.active_children():

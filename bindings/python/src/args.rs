@@ -12,6 +12,9 @@ use crate::errors::{Failure, Result, invalid};
 use crate::interpreter::ForeignCall;
 use crate::scripts::Script;
 
+/// An optional argument of any type.
+pub type Arg<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+
 /// A size, an offset or an address.
 #[derive(Clone, Copy)]
 pub struct Size(pub usize);

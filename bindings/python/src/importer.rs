@@ -8,6 +8,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use crate::args::Arg;
 use crate::cache::RegionCache;
 use crate::errors::{Failure, Result, invalid};
 use crate::key::{key_of, keys_of};
@@ -18,7 +19,6 @@ use crate::transfer::{self, Options};
 use crate::{args, records, start, wait};
 
 type Cache = cuda_ipc_cache::RegionCache;
-type Arg<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 #[inline]
 fn promise(stream: Arg) -> Result<Option<Stream>> {

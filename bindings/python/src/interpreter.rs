@@ -6,8 +6,9 @@
 //! the process at a Rust frame or a `noexcept` C++ one. So a thread that is inside this module
 //! sleeps for ever instead, as every daemon thread does from 3.14.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
@@ -62,29 +63,38 @@ pub fn stop_thread_exit_at_our_frames() {
 /// into other libraries, whose C++ frames would abort before the unwinding reached ours: PyTorch
 /// takes the GIL back in destructors. Guards are locals, and so end in reverse order.
 pub struct ForeignCall {
+    /// Null inside another guard, which serves for both.
     buffer: *mut CleanupBuffer,
-    thread_bound: PhantomData<*const ()>,
 }
+
+thread_local!(static IS_GUARDED: Cell<bool> = const { Cell::new(false) });
 
 impl ForeignCall {
     #[inline]
     pub fn begin() -> Self {
+        if IS_GUARDED.replace(true) {
+            return Self { buffer: null_mut() };
+        }
         // glibc runs a handler once the unwinding has passed its buffer, and so runs it first if
         // the buffer is not on the stack.
-        let buffer = Box::into_raw(Box::default());
-        // SAFETY: the buffer lives until `drop` has popped it.
+        let buffer = Box::into_raw(Box::<CleanupBuffer>::new_uninit()).cast();
+        // SAFETY: the call fills the buffer, which lives until `drop` has popped it.
         unsafe { _pthread_cleanup_push(buffer, sleep_for_ever, null_mut()) };
-        Self { buffer, thread_bound: PhantomData }
+        Self { buffer }
     }
 }
 
 impl Drop for ForeignCall {
     #[inline]
     fn drop(&mut self) {
+        if self.buffer.is_null() {
+            return;
+        }
+        IS_GUARDED.set(false);
         // SAFETY: `begin` made the buffer, and it is the last that this thread pushed.
         unsafe {
             _pthread_cleanup_pop(self.buffer, 0);
-            drop(Box::from_raw(self.buffer));
+            drop(Box::from_raw(self.buffer.cast::<MaybeUninit<CleanupBuffer>>()));
         }
     }
 }

@@ -37,6 +37,19 @@ def install() -> None:
     _channels.install()
 
 
+def _is_dense_on_gpu(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_cuda and not tensor.is_nested and tensor.layout is torch.strided)
+
+
+def _pickled_call(function: str, *arguments: bytes) -> bytes:
+    """The pickle of a call of a function of this module, made faster than by a pickler."""
+    parts = [pickle.PROTO, b"\4", pickle.GLOBAL, f"{__name__}\n{function}\n".encode(), pickle.MARK]
+    for data in arguments:
+        parts += pickle.BINBYTES8, len(data).to_bytes(8, "little"), data
+    parts += pickle.TUPLE, pickle.REDUCE, pickle.STOP
+    return b"".join(parts)
+
+
 class _Message:
     """Holds back what a pickler writes, since the share must come first and is known last."""
 
@@ -51,7 +64,7 @@ class _Message:
         self.copies: list[PickledCopy] = []
 
     def add_tensor(self, tensor: torch.Tensor) -> object:
-        if not tensor.is_cuda or tensor.is_nested or tensor.layout is not torch.strided:
+        if not _is_dense_on_gpu(tensor):
             return self.reducers[type(tensor)](tensor)
         self.tensors.append(tensor)
         return _tensor, (len(self.tensors) - 1,)
@@ -71,7 +84,7 @@ class _Message:
                     envelope.work.wait()
             _, (copy,) = share(self.tensors).__reduce__()
             self.copies.append(copy)
-            pickle.dump(_Parts((copy.data, b"".join(self.chunks))), self.file)
+            self.file.write(_pickled_call("_load", copy.data, b"".join(self.chunks)))
         else:
             for chunk in self.chunks:
                 self.file.write(chunk)
@@ -110,23 +123,21 @@ def _dump(pickler: Any, value: object) -> None:
 
 
 def _dumps(pickler_class: Any, obj: object, protocol: int | None = None) -> memoryview:
+    # A lone tensor needs no pickler, which would cost more than its share does.
+    if type(obj) is torch.Tensor and pickler_class is ForkingPickler and _is_dense_on_gpu(obj):
+        _, (copy,) = share(obj).__reduce__()
+        return _with_copies(_pickled_call("_open", copy.data), [copy])
     file = io.BytesIO()
     pickler = pickler_class(file, protocol)
     pickler.dump(obj)
-    if not pickler._message.copies:
-        return file.getbuffer()
-    pickled = Pickled(file.getbuffer())
-    pickled.copies = pickler._message.copies
+    copies = pickler._message.copies
+    return _with_copies(file.getbuffer(), copies) if copies else file.getbuffer()
+
+
+def _with_copies(message: bytes | memoryview, copies: list[PickledCopy]) -> memoryview:
+    pickled = Pickled(message)
+    pickled.copies = copies
     return memoryview(pickled)
-
-
-class _Parts(tuple[bytes, bytes]):
-    """A share, and the pickle that refers to its tensors."""
-
-    __slots__ = ()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _load, tuple(self)
 
 
 def _tensor(index: int) -> NoReturn:
@@ -145,5 +156,9 @@ class _Unpickler(pickle.Unpickler):
 
 def _load(shared: bytes, rest: bytes) -> Any:
     unpickler = _Unpickler(io.BytesIO(rest))
-    unpickler.tensors = Shared(shared).open()
+    unpickler.tensors = _open(shared)
     return unpickler.load()
+
+
+def _open(shared: bytes) -> Any:
+    return Shared(shared).open()

@@ -1,6 +1,7 @@
 //! Keeps the memory of PyTorch's tensors allocated.
 
 use std::mem::ManuallyDrop;
+use std::num::NonZeroUsize;
 use std::sync::LazyLock;
 
 use hashbrown::HashMap;
@@ -17,37 +18,44 @@ use crate::scripts::Script::Storages as Script;
 /// References to `UntypedStorage` objects, which any thread may drop. A reference to a tensor would
 /// not do: `module.cpu()`, `tensor.data = ...` and `set_` give it another storage, and free this one.
 ///
-/// A resize would free the memory all the same. So while there is such a reference, the storage is not
-/// resizable, and an attribute that raises `BusyError` hides its method `resize_`.
+/// A resize would free the memory all the same. So the first reference *locks* the storage until the
+/// last has gone: it is then not resizable, and an attribute that raises `BusyError` hides `resize_`.
 #[derive(Default)]
-pub struct Storages(ManuallyDrop<SmallVec<[Py<PyAny>; 1]>>);
+pub struct Storages(ManuallyDrop<SmallVec<[Reference; 1]>>);
 
-/// A storage that has such references.
-struct Kept {
-    references: usize,
-    /// The address of its flag `resizable_`, if we have cleared that.
-    cleared: Option<usize>,
+struct Reference {
+    storage: Py<PyAny>,
+    /// Set if this reference has locked the storage.
+    lock: Option<Lock>,
 }
 
-/// By the address of each storage object. Locked only with the GIL held.
-static KEPT: LazyLock<Mutex<HashMap<usize, Kept>>> = LazyLock::new(Mutex::default);
+/// The address of the storage's flag `resizable_`, unless this PyTorch has none that we can find.
+struct Lock(Option<NonZeroUsize>);
+
+/// The references to one storage that have not locked it.
+#[derive(Default)]
+struct Others {
+    count: usize,
+    /// Left to them by the reference that has, if that went first.
+    lock: Option<Lock>,
+}
+
+/// By the address of each storage object. Most have one reference, and so are not here. Locked only
+/// with the GIL held.
+static OTHERS: LazyLock<Mutex<HashMap<usize, Others>>> = LazyLock::new(Mutex::default);
 
 impl Storages {
+    pub fn reserve(&mut self, count: usize) {
+        self.0.reserve(count);
+    }
+
     #[inline]
     pub fn keep(&mut self, storage: Bound<PyAny>) -> PyResult<()> {
-        static TOOLS: PyOnceLock<(Py<PyAny>, Option<usize>)> = PyOnceLock::new();
-        let py = storage.py();
-        let (refuse, offset) = TOOLS.get_or_try_init(py, || {
-            let offset = Script.call(py, "resizable_offset", ())?.extract()?;
-            PyResult::Ok((Script.get(py, "refuse_resize")?.unbind(), offset))
-        })?;
-        let address: usize = storage.getattr(intern!(py, "_cdata"))?.extract()?;
-        storage.setattr(intern!(py, "resize_"), refuse)?;
-        // SAFETY: the object keeps its `StorageImpl`, in which the flag is at that offset.
-        let clear = |flag: &usize| unsafe { (*flag as *mut bool).replace(false) };
-        let first = || Kept { references: 0, cleared: offset.map(|it| address + it).filter(clear) };
-        KEPT.lock().entry(storage.as_ptr() as usize).or_insert_with(first).references += 1;
-        self.0.push(storage.unbind());
+        let lock = Lock::take(&storage)?;
+        if lock.is_none() {
+            OTHERS.lock().entry(storage.as_ptr() as usize).or_default().count += 1;
+        }
+        self.0.push(Reference { storage: storage.unbind(), lock });
         Ok(())
     }
 }
@@ -55,22 +63,67 @@ impl Storages {
 impl Drop for Storages {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        let storages = unsafe { ManuallyDrop::take(&mut self.0) };
-        if !storages.is_empty() {
-            gil_queue::send(|py| storages.into_iter().for_each(|it| release(it.into_bound(py))));
+        let references = unsafe { ManuallyDrop::take(&mut self.0) };
+        if !references.is_empty() {
+            gil_queue::send(|py| references.into_iter().for_each(|it| it.release(py)));
         }
     }
 }
 
-fn release(storage: Bound<PyAny>) {
-    let Kept { cleared, .. } = match KEPT.lock().entry(storage.as_ptr() as usize) {
-        Entry::Occupied(kept) if kept.get().references == 1 => kept.remove(),
-        kept => {
-            kept.and_modify(|kept| kept.references -= 1);
-            return;
+impl Reference {
+    fn release(self, py: Python) {
+        let storage = self.storage.into_bound(py);
+        let lock = match (OTHERS.lock().entry(storage.as_ptr() as usize), self.lock) {
+            (Entry::Vacant(_), lock) => lock,
+            (Entry::Occupied(others), None) if others.get().count == 1 => others.remove().lock,
+            (Entry::Occupied(mut others), lock) => {
+                match lock {
+                    Some(lock) => others.get_mut().lock = Some(lock),
+                    None => others.get_mut().count -= 1,
+                }
+                None
+            }
+        };
+        lock.into_iter().for_each(|lock| lock.release(&storage));
+    }
+}
+
+impl Lock {
+    /// `None` if the storage is locked already, or was never resizable.
+    #[inline]
+    fn take(storage: &Bound<PyAny>) -> PyResult<Option<Self>> {
+        static TOOLS: PyOnceLock<(Py<PyAny>, Option<usize>)> = PyOnceLock::new();
+        let (py, method) = (storage.py(), intern!(storage.py(), "resize_"));
+        let (refuse, offset) = TOOLS.get_or_try_init(py, || {
+            let offset = Script.call(py, "resizable_offset", ())?.extract()?;
+            PyResult::Ok((Script.get(py, "refuse_resize")?.unbind(), offset))
+        })?;
+        let Some(offset) = offset else {
+            let is_locked = storage.getattr(method)?.is(refuse);
+            return storage.setattr(method, refuse).map(|()| (!is_locked).then_some(Self(None)));
+        };
+        let flag = storage.getattr(intern!(py, "_cdata"))?.extract::<usize>()? + offset;
+        // SAFETY: the object keeps its `StorageImpl`, in which the flag is at that offset.
+        if !unsafe { (flag as *mut bool).replace(false) } {
+            return Ok(None);
         }
-    };
-    // SAFETY: `storage` has kept the flag's `StorageImpl` since it was cleared.
-    cleared.inspect(|flag| unsafe { (*flag as *mut bool).write(true) });
-    gil_queue::report(storage.py(), storage.delattr(intern!(storage.py(), "resize_")));
+        let lock = Self(NonZeroUsize::new(flag));
+        match storage.setattr(method, refuse) {
+            Ok(()) => Ok(Some(lock)),
+            Err(error) => {
+                lock.set_resizable();
+                Err(error)
+            }
+        }
+    }
+
+    fn set_resizable(self) {
+        // SAFETY: the caller has a reference to the storage whose flag it is.
+        self.0.inspect(|flag| unsafe { (flag.get() as *mut bool).write(true) });
+    }
+
+    fn release(self, storage: &Bound<PyAny>) {
+        self.set_resizable();
+        gil_queue::report(storage.py(), storage.delattr(intern!(storage.py(), "resize_")));
+    }
 }

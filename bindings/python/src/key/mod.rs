@@ -1,32 +1,34 @@
 //! Keys that remember the layout of their array.
 
+mod args;
 mod handles;
 mod subscript;
+mod view;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use cuda_ipc_cache::{ArrayKey, Handle, Layout, RemoteKey};
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple, PyType};
 
+pub use self::args::{key_of, keys_of, shape_of, shares_of};
 use self::handles::OriginArg;
-use crate::args::{self, Size};
+use crate::args::{Arg, Size, bytes};
 use crate::array::dtype::dtype_of;
 use crate::errors::{Result, invalid};
 use crate::records::key_record;
-use crate::scripts::Script::{Errors, Foreign};
+use crate::scripts::Script::Errors;
 
 /// Names an array in a peer's GPU memory, and admits whoever holds it.
 ///
 /// A key is a secret: send it only to processes that may read and write the memory. It pickles, and
 /// needs no GPU until it is mapped.
 #[pyclass(frozen, eq, mapping, name = "RemoteKey", module = "cuda_ipc_cache")]
-pub struct Key(pub ArrayKey, Option<Origin>);
+pub struct Key(pub ArrayKey, Option<KeptShare>);
 
 /// The share that a key came from, which it keeps alive.
-pub type Origin = Arc<dyn Send + Sync>;
+pub type KeptShare = Arc<dyn Send + Sync>;
 
 impl From<ArrayKey> for Key {
     #[inline]
@@ -48,7 +50,7 @@ impl Key {
         Ok(ArrayKey::within(remote, 0, layout)?.into())
     }
 
-    pub fn keeping(key: ArrayKey, share: Origin) -> Self {
+    pub fn keeping(key: ArrayKey, share: KeptShare) -> Self {
         Self(key, Some(share))
     }
 
@@ -83,47 +85,11 @@ impl Key {
     }
 }
 
-/// The shares that these keys keep alive.
-pub fn origins_of(keys: &[Bound<Key>]) -> Vec<Origin> {
-    let mut origins = Vec::new();
-    for origin in keys.iter().filter_map(|key| key.get().1.as_ref()) {
-        if origins.last().is_none_or(|last| !Arc::ptr_eq(last, origin)) {
-            origins.push(origin.clone());
-        }
-    }
-    origins
-}
-
-/// One key, or any number.
-pub fn keys_of<'py>(object: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, Key>>> {
-    if let Ok(key) = object.cast::<Key>() {
-        return Ok(vec![key.clone()]);
-    }
-    let items = Foreign.call(object.py(), "items", (object,))?;
-    items.try_iter()?.map(|item| key_of(&item?).cloned()).collect()
-}
-
-#[inline]
-pub fn key_of<'a, 'py>(object: &'a Bound<'py, PyAny>) -> PyResult<&'a Bound<'py, Key>> {
-    object.cast_exact().or_else(|_| {
-        Err(PyTypeError::new_err(format!(
-            "expected a RemoteKey, not {}; use the key attribute of a registration or buffer, or \
-             RemoteKey.from_bytes",
-            object.get_type().name()?
-        )))
-    })
-}
-
-/// A size, or a sequence of them.
-pub fn shape_of(object: &Bound<PyAny>) -> PyResult<Vec<i64>> {
-    Foreign.call(object.py(), "shape", (object,))?.extract()
-}
-
 #[pymethods]
 impl Key {
     #[new]
     fn new(data: &Bound<PyAny>) -> Result<Self> {
-        Ok(ArrayKey::from_bytes(&args::bytes(data)?)?.into())
+        Ok(ArrayKey::from_bytes(&bytes(data)?)?.into())
     }
 
     /// Parses what `to_bytes` wrote, or a key from Rust or C. Other bytes raise `InvalidKeyError`.
@@ -132,7 +98,7 @@ impl Key {
         Self::new(data)
     }
 
-    /// The key as bytes. With `layout=False` it names plain bytes, and Rust and C can read it.
+    /// The key as bytes. Rust and C read them as an array key, or with `layout=False` as a plain key.
     #[pyo3(signature = (*, layout=true))]
     fn to_bytes<'py>(&self, py: Python<'py>, layout: bool) -> Result<Bound<'py, PyBytes>> {
         let bytes = match self.0.key() {
@@ -195,28 +161,14 @@ impl Key {
     fn view(
         &self,
         dtype: &Bound<PyAny>,
-        shape: Option<&Bound<PyAny>>,
-        strides: Option<&Bound<PyAny>>,
+        shape: Arg,
+        strides: Arg,
         offset: Option<Size>,
     ) -> Result<Self> {
-        let (dtype, old) = (dtype_of(dtype)?, self.layout());
-        let size = dtype.size() as u64;
-        let layout = match (shape.map(shape_of).transpose()?, strides) {
-            (Some(shape), Some(strides)) => {
-                Layout::with_strides(dtype, &shape, &shape_of(strides)?)
-            }
-            (Some(shape), None) => Layout::new(dtype, &shape),
-            _ if strides.is_some() || offset.is_some() => {
-                Err(invalid("strides and an offset need a shape"))
-            }
-            _ if dtype.size() == old.dtype().size() => old.with_dtype(dtype),
-            _ if old.is_contiguous() && old.span() % size == 0 => {
-                Layout::new(dtype, &[(old.span() / size) as i64])
-            }
-            _ => Err(invalid(format!("{old} is no whole array of {dtype}; give a shape"))),
-        }?;
-        let start = offset.map_or(Some(0), |first| first.0.checked_sub(layout.offset() as usize));
-        self.part(start.ok_or_else(|| invalid("the strides lead before the key's start"))?, layout)
+        let [shape, strides] = [shape, strides].map(|it| it.map(shape_of).transpose());
+        let view = view::View { dtype: dtype_of(dtype)?, shape: shape?, strides: strides?, offset };
+        let (start, layout) = view.within(self.layout())?;
+        self.part(start, layout)
     }
 
     /// A key for the part that NumPy's basic indexing selects, such as `key[:, 512:]`.

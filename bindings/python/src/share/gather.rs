@@ -6,7 +6,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use super::note::{self, Entry, NO_RANGE, check_limit};
+use super::by_address::ByAddress;
+use super::note::{Entry, NO_RANGE, Writer, check_limit};
 use super::token::Form;
 use crate::array::{KeepAlive, Library, Producer, Storages, Torch};
 use crate::errors::{Result, invalid};
@@ -19,9 +20,12 @@ use crate::{current, wait};
 struct Range {
     start: u64,
     end: u64,
-    device: Option<usize>,
-    /// The size and address of the widest of PyTorch's elements, which count from the start.
-    widest: (u64, u64),
+    device: Option<u32>,
+    /// The size of the widest of PyTorch's elements, and its address modulo that. Elements count from
+    /// the start of a storage, so the range must start at such an address too.
+    widest: (u8, u8),
+    /// Whether all its arrays are.
+    is_read_only: bool,
 }
 
 #[derive(Default)]
@@ -29,10 +33,11 @@ pub struct Arrays<'py> {
     /// The stream that the caller has named; `None` if there is nothing to wait for.
     stream: Option<Handle>,
     /// Until [`Arrays::share`], the offset of each array with elements is its address.
-    entries: Vec<Entry>,
+    note: Writer,
+    readonly: bool,
     ranges: Vec<Range>,
     /// By address, the entry of each array and the range of each storage.
-    known: HashMap<usize, u32>,
+    known: ByAddress<u32>,
     /// Keeps those addresses from being used again.
     objects: Vec<Bound<'py, PyAny>>,
     /// The libraries and devices whose streams are in `streams`.
@@ -43,17 +48,18 @@ pub struct Arrays<'py> {
 }
 
 impl<'py> Arrays<'py> {
-    pub fn new(stream: Option<Handle>) -> Self {
-        Self { stream, ..Self::default() }
+    pub fn new(stream: Option<Handle>, readonly: bool) -> Self {
+        Self { stream, readonly, ..Self::default() }
     }
 
     /// Makes room for a container's arrays, if it has only those.
     pub fn expect(&mut self, count: usize) {
-        if self.entries.is_empty() {
+        if self.note.array_count() == 0 {
             let count = count.min(1 << 17);
-            self.entries.reserve(count);
+            self.note.reserve(count);
             self.ranges.reserve(count);
             self.objects.reserve(count);
+            self.storages.reserve(count);
             self.known.reserve(2 * count);
         }
     }
@@ -83,7 +89,7 @@ impl<'py> Arrays<'py> {
         if let Some(index) = self.known.get(&(array.as_ptr() as usize)) {
             return Ok(Some(*index as usize));
         }
-        let (py, index) = (array.py(), self.entries.len());
+        let (py, index) = (array.py(), self.note.array_count());
         check_limit("arrays in a share", index + 1, Shared::MAX_RANGES)?;
         let (library, storage, ptr, layout, device) = if let Form::Torch { .. } = form {
             let (it, storage) = Torch::import(py)?.describe(array)?;
@@ -101,13 +107,14 @@ impl<'py> Arrays<'py> {
             let storage = library.map(|_| array.getattr("data")?.getattr("mem")).transpose()?;
             (library, storage, it.ptr, it.layout, it.device)
         };
+        let layout = if self.readonly { layout.with_readonly(true) } else { layout };
         let (range, offset) = if layout.span() == 0 {
             (NO_RANGE, device.unwrap_or(0) as u64)
         } else {
             device.map_or(Ok(()), |device| self.wait_for_library(py, library, device))?;
             (self.place(form, storage, (ptr, &layout), device)?, ptr)
         };
-        self.entries.push(Entry { form, range, offset, layout });
+        self.note.add(&Entry { form, range, offset, layout });
         self.known.insert(array.as_ptr() as usize, index as u32);
         self.objects.push(array.clone());
         Ok(Some(index))
@@ -123,15 +130,17 @@ impl<'py> Arrays<'py> {
     ) -> Result<u32> {
         let (is_torch, next) = (matches!(form, Form::Torch { .. }), self.ranges.len() as u32);
         let size = if is_torch { layout.dtype().size() as u64 } else { 1 };
-        let (end, widest) = (start + layout.span(), (size, start));
+        let (end, widest) = (start + layout.span(), (size as u8, (start & (size - 1)) as u8));
         let find = |it: &Bound<PyAny>| *self.known.entry(it.as_ptr() as usize).or_insert(next);
         let number = storage.as_ref().map_or(next, find);
         if let Some(range) = self.ranges.get_mut(number as usize) {
             (range.start, range.end) = (range.start.min(start), range.end.max(end));
             range.widest = range.widest.max(widest);
+            range.is_read_only &= layout.is_readonly();
             return Ok(number);
         }
-        self.ranges.push(Range { start, end, device, widest });
+        let (device, is_read_only) = (device.map(|it| it as u32), layout.is_readonly());
+        self.ranges.push(Range { start, end, device, widest, is_read_only });
         match storage {
             Some(storage) if is_torch => self.storages.keep(storage)?,
             other => self.objects.extend(other),
@@ -169,28 +178,24 @@ impl<'py> Arrays<'py> {
     }
 
     /// Hands the arrays to the core, with the bytes of the nest around them.
-    pub fn share(self, py: Python, nest: &[u8], readonly: bool) -> Result<Shared> {
-        let Self { mut entries, ranges, producers, streams, storages, others, .. } = self;
-        let aligned = |&Range { start, end, widest: (size, address), .. }: &Range| {
-            let start = start - (start.wrapping_sub(address) & (size - 1));
+    pub fn share(self, py: Python, nest: &[u8]) -> Result<Shared> {
+        let Self { note, readonly, ranges, producers, streams, storages, others, .. } = self;
+        let aligned = |&Range { start, end, widest: (size, remainder), .. }: &Range| {
+            let start = start - (start.wrapping_sub(remainder.into()) & u64::from(size - 1));
             (start, (end - start) as usize)
         };
-        let (spans, mut neighbours) = (Vec::from_iter(ranges.iter().map(aligned)), HashMap::new());
-        let mut read_only_ranges = vec![true; spans.len()];
-        for entry in &mut entries {
-            if readonly {
-                entry.layout = entry.layout.clone().with_readonly(true);
+        let (spans, mut by_device) = (Vec::from_iter(ranges.iter().map(aligned)), HashMap::new());
+        let correct = |range, offset: u64| match spans.get(range as usize) {
+            Some((start, _)) => (range, offset - start),
+            // An empty array, whose offset is its device.
+            None => {
+                let find = || ranges.iter().position(|it| it.device == Some(offset as u32));
+                let found = *by_device.entry(offset).or_insert_with(find);
+                (found.map_or(NO_RANGE, |at| at as u32), offset)
             }
-            if entry.range != NO_RANGE {
-                read_only_ranges[entry.range as usize] &= entry.layout.is_readonly();
-                entry.offset -= spans[entry.range as usize].0;
-                continue;
-            }
-            let is_near = |range: &Range| range.device == Some(entry.offset as usize);
-            let find = || ranges.iter().position(is_near).map_or(NO_RANGE, |at| at as u32);
-            entry.range = *neighbours.entry(entry.offset).or_insert_with(find);
-        }
-        let note = note::write(&entries, nest);
+        };
+        let note = note.finish(correct, nest);
+        let read_only_ranges = ranges.into_iter().map(|range| range.is_read_only).collect();
         Ok(wait::without_gil(py, move || {
             let marked: SmallVec<[_; 2]> =
                 streams.iter().map(|it| (it.handle.stream(), it.device)).collect();

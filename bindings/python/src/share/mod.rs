@@ -3,6 +3,7 @@
 //! [`pack`] and [`gather`] reduce a nest to ranges and a [`note`], which the core carries. [`wrap`]
 //! and [`unpack`] make the nest again.
 
+mod by_address;
 mod copy;
 mod gather;
 mod note;
@@ -60,8 +61,8 @@ pub fn share(
     let _foreign = ForeignCall::begin();
     // After an error, the arrays are let go of before the call returns.
     gil_queue::run_after(py, || {
-        let packer = Packer::pack(nest, Arrays::new(stream))?;
-        Ok(Shared::of(packer.arrays.share(py, &packer.nest, readonly)?, true))
+        let packer = Packer::pack(nest, Arrays::new(stream, readonly))?;
+        Ok(Shared::of(packer.arrays.share(py, &packer.nest)?, true))
     })
 }
 

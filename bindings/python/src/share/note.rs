@@ -37,19 +37,54 @@ pub fn check_limit(what: &'static str, requested: usize, limit: usize) -> Result
     }
 }
 
-pub fn write(arrays: &[Entry], nest: &[u8]) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(16 + 24 * arrays.len() + nest.len());
-    bytes.extend(MAGIC);
-    bytes.push(VERSION);
-    bytes.extend((arrays.len() as u32).to_le_bytes());
-    for Entry { form, range, offset, layout } in arrays {
-        bytes.push(form.to_byte());
-        bytes.extend(range.to_le_bytes());
-        bytes.extend(offset.to_le_bytes());
-        layout.write_to(&mut bytes);
+/// A note that is being written. Arrays go straight into its bytes, which are far smaller than entries.
+pub struct Writer {
+    bytes: Vec<u8>,
+    /// Where the range and offset of each array are in `bytes`.
+    places: Vec<usize>,
+}
+
+impl Default for Writer {
+    fn default() -> Self {
+        let mut bytes = Vec::with_capacity(128);
+        bytes.extend(MAGIC);
+        bytes.extend([VERSION, 0, 0, 0, 0]);
+        Self { bytes, places: Vec::new() }
     }
-    bytes.extend_from_slice(nest);
-    bytes
+}
+
+impl Writer {
+    pub fn array_count(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn reserve(&mut self, arrays: usize) {
+        self.bytes.reserve(32 * arrays);
+        self.places.reserve(arrays);
+    }
+
+    #[inline]
+    pub fn add(&mut self, Entry { form, range, offset, layout }: &Entry) {
+        self.bytes.push(form.to_byte());
+        self.places.push(self.bytes.len());
+        self.bytes.extend(range.to_le_bytes());
+        self.bytes.extend(offset.to_le_bytes());
+        layout.write_to(&mut self.bytes);
+    }
+
+    /// Ends the note with `nest`. `correct` gives each array's final range and offset.
+    pub fn finish(self, mut correct: impl FnMut(u32, u64) -> (u32, u64), nest: &[u8]) -> Vec<u8> {
+        let Self { mut bytes, places } = self;
+        bytes[MAGIC.len() + 1..][..4].copy_from_slice(&(places.len() as u32).to_le_bytes());
+        for place in places {
+            let (range, rest) = bytes[place..].split_first_chunk_mut().expect("`add` wrote it");
+            let offset = rest.first_chunk_mut().expect("`add` wrote it");
+            let new = correct(u32::from_le_bytes(*range), u64::from_le_bytes(*offset));
+            (*range, *offset) = (new.0.to_le_bytes(), new.1.to_le_bytes());
+        }
+        bytes.extend_from_slice(nest);
+        bytes
+    }
 }
 
 impl Note {

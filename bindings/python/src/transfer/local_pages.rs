@@ -54,7 +54,8 @@ impl LocalPages {
         };
         let mut all = Locals::default();
         objects.iter().try_for_each(|object| all.add(object, None))?;
-        let Locals { arrays, keep, producers } = all;
+        let Locals { arrays, keep, mut producers } = all;
+        producers.were_taken_earlier = true;
         let device = producers.copying_device(device)?;
         let axes = PageAxes { pages: axis, tokens: token_axis };
         let pages = wait::without_gil(py, || cuda_ipc_cache::LocalPages::new(device, arrays, axes));

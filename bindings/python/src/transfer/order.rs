@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use super::producers::Producers;
+use crate::args::Arg;
 use crate::current::Streams;
 use crate::errors::Result;
 use crate::stream::{DeviceStream, Handle, Stream};
@@ -32,10 +33,10 @@ pub struct Start {
 }
 
 impl Order {
-    /// Notes the work that the arrays have now. With `ask_others`, they were not taken for this transfer.
+    /// Notes the work that the arrays have now.
     pub fn new(
         py: Python,
-        (producers, ask_others): (Arc<Producers>, bool),
+        producers: Arc<Producers>,
         device: usize,
         named: Option<Stream>,
     ) -> Result<Self> {
@@ -44,7 +45,7 @@ impl Order {
             return Ok(order);
         };
         order.producers.add_own_streams(py, &mut streams)?;
-        if ask_others {
+        if order.producers.were_taken_earlier {
             order.producers.ask_others(py, stream, &mut streams)?;
         }
         if order.named.is_none() {
@@ -63,7 +64,7 @@ impl Order {
     /// For a post on `stream`. With no stream named here or before, it follows the current ones, unless
     /// the transfer `is_new` and so has just noted them.
     #[inline]
-    pub fn start(&self, py: Python, stream: Option<&Bound<PyAny>>, is_new: bool) -> Result<Start> {
+    pub fn start(&self, py: Python, stream: Arg, is_new: bool) -> Result<Start> {
         let (handle, mut streams) =
             (stream.map_or(Ok(self.stream()), Stream::handle_of)?, Streams::new());
         if stream.is_none() && self.named.is_none() && !is_new {
@@ -87,7 +88,7 @@ impl Order {
     }
 
     /// The streams that `hold_back(stream)` stands for.
-    pub fn followers(&self, py: Python, stream: Option<&Bound<PyAny>>) -> Result<Streams> {
+    pub fn followers(&self, py: Python, stream: Arg) -> Result<Streams> {
         let handle = match self.stream().filter(|_| stream.is_none()) {
             Some(own) => own,
             None => Stream::required(stream)?,

@@ -19,7 +19,7 @@ use super::prepared::Prepared;
 use super::producers::Producers;
 use crate::cache::{GLOBAL, RegionCache};
 use crate::errors::{Failure, Result, invalid};
-use crate::key::{Key, keys_of, origins_of};
+use crate::key::{Key, keys_of, shares_of};
 use crate::stream::{Handle, Stream};
 use crate::{args, wait};
 
@@ -67,7 +67,7 @@ impl<'a, 'py> Request<'a, 'py> {
     pub fn arrays(self, keys: &Bound<'py, PyAny>, local: &Bound<'py, PyAny>) -> Result<Prepared> {
         let (pairs, Locals { arrays, keep, producers }) = self.pair_up(keys, local)?;
         let (cache, op, device) = (self.cache, self.op, producers.copying_device(self.device)?);
-        self.finish(&pairs, (Arc::new(producers), false), device, keep, |keys| {
+        self.finish(&pairs, Arc::new(producers), device, keep, |keys| {
             // SAFETY: the transfer keeps the arrays. For bare pointers, the caller has promised.
             unsafe {
                 Transfer::prepare_arrays(cache, op, device, keys.iter().copied().zip(&arrays))
@@ -98,7 +98,7 @@ impl<'a, 'py> Request<'a, 'py> {
             return Err(invalid(format!("the LocalPages are for device {}", local.device)).into());
         }
         let pairs = Pairs::of(keys, local.layers.bind(self.py), false)?;
-        let producers = (local.producers.clone(), true);
+        let producers = local.producers.clone();
         let (cache, op, checked) = (self.cache, self.op, local.checked());
         // SAFETY: `checked` has kept the arrays, and the transfer keeps it.
         self.finish(&pairs, producers, local.device, checked.clone(), |keys| unsafe {
@@ -179,7 +179,7 @@ impl<'a, 'py> Request<'a, 'py> {
         [local_pages, remote_pages]: PageLists,
     ) -> Result<Prepared> {
         let (cache, op, device) = (self.cache, self.op, producers.copying_device(self.device)?);
-        self.finish(pairs, (Arc::new(producers), false), device, keep, |keys| {
+        self.finish(pairs, Arc::new(producers), device, keep, |keys| {
             let local = cuda_ipc_cache::LocalPages::new(device, arrays, axes)?;
             // SAFETY: the transfer keeps the arrays. For bare pointers, the caller has promised.
             unsafe { Transfer::prepare_pages(cache, op, keys, &local, local_pages, remote_pages) }
@@ -205,7 +205,7 @@ impl<'a, 'py> Request<'a, 'py> {
             false => vec![Layer { ptr: 0, len: u64::MAX }; keys.len()],
         };
         let (cache, method) = (self.cache.clone(), self.method);
-        let (device, keep) = (producers.copying_device(self.device)?, (keep, origins_of(keys)));
+        let (device, keep) = (producers.copying_device(self.device)?, (keep, shares_of(keys)));
         let keys =
             keys.iter().map(|key| key.get().for_transfer()).collect::<Result<Vec<_>, _>>()?;
         // A list of blocks need not use every key, and the core maps only those that it does.
@@ -220,7 +220,7 @@ impl<'a, 'py> Request<'a, 'py> {
             // SAFETY: the transfer keeps the arrays. For bare pointers, the caller has promised.
             complete(unsafe { ends.prepare(&blocks) }?, method, keep)
         })?;
-        self.wrap(transfer, (Arc::new(producers), false), device)
+        self.wrap(transfer, Arc::new(producers), device)
     }
 
     /// Maps the keys that are not cached, with their round trips overlapped.
@@ -240,13 +240,13 @@ impl<'a, 'py> Request<'a, 'py> {
     fn finish(
         self,
         pairs: &Pairs,
-        producers: (Arc<Producers>, bool),
+        producers: Arc<Producers>,
         device: usize,
         keep: impl Send + Sync + 'static,
         prepare: impl FnOnce(&[&ArrayKey]) -> cuda_ipc_cache::Result<Transfer> + Send,
     ) -> Result<Prepared> {
         self.map_missing(pairs.keys.iter().filter_map(|key| key.get().memory()), device)?;
-        let (method, keep) = (self.method, (keep, origins_of(&pairs.keys)));
+        let (method, keep) = (self.method, (keep, shares_of(&pairs.keys)));
         let keys = Vec::from_iter(pairs.keys.iter().map(|key| &key.get().0));
         let transfer = wait::without_gil(self.py, || complete(prepare(&keys)?, method, keep));
         self.wrap(transfer.map_err(|error| pairs.name_in(error))?, producers, device)
@@ -255,11 +255,12 @@ impl<'a, 'py> Request<'a, 'py> {
     fn wrap(
         self,
         transfer: Transfer,
-        producers: (Arc<Producers>, bool),
+        producers: Arc<Producers>,
         device: usize,
     ) -> Result<Prepared> {
         let order = Order::new(self.py, producers, device, self.stream)?;
-        Ok(Prepared { transfer, cache: self.cache.clone(), order, waiters: Default::default() })
+        let (is_posted, waiters) = Default::default();
+        Ok(Prepared { transfer, cache: self.cache.clone(), order, is_posted, waiters })
     }
 }
 

@@ -3,6 +3,7 @@
 use std::future::IntoFuture;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::task::{Context, Poll, Wake, Waker};
 
 use cuda_ipc_cache::{RegionCache, Result, Transfer};
@@ -16,6 +17,7 @@ pub struct Prepared {
     pub transfer: Transfer,
     pub cache: RegionCache,
     pub order: Order,
+    pub is_posted: AtomicBool,
     pub waiters: Arc<Waiters>,
 }
 

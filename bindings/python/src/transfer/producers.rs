@@ -1,7 +1,5 @@
 //! Finds the streams that may have work on a transfer's local arrays.
 
-use std::sync::Arc;
-
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
@@ -12,16 +10,18 @@ use crate::errors::Result;
 use crate::gil_queue::{self, Owner};
 use crate::stream::{DeviceStream, Handle};
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Producers {
     /// The devices of the arrays, in their order, each once.
     devices: SmallVec<[usize; 2]>,
     /// The libraries of the arrays, with each of their devices.
     libraries: SmallVec<[(Library, usize); 2]>,
     /// The arrays of other libraries, which tell of their streams only when they are taken.
-    others: Vec<Arc<Owner>>,
+    others: Vec<Owner>,
     /// The streams that those told of, if they were taken for a transfer.
     pending: Streams,
+    /// They belong to `LocalPages`, so each new transfer must ask `others` again.
+    pub were_taken_earlier: bool,
 }
 
 fn add_once<T: PartialEq>(all: &mut SmallVec<[T; 2]>, item: T) {
@@ -39,7 +39,7 @@ impl Producers {
                 add_once(&mut self.libraries, (library, device))
             }
             (Producer::Other(pending), _) => {
-                self.others.push(Arc::new(Owner::new(object)));
+                self.others.push(Owner::new(object));
                 pending.into_iter().for_each(|stream| add_once(&mut self.pending, stream));
             }
             _ => {}

@@ -125,6 +125,17 @@ def test_pytorch_itself_cannot_resize_a_storage_in_use(exporter, importer, keep,
     assert exporter(f"{resize}; tensor.untyped_storage().data_ptr()") != before
 
 
+@pytest.mark.parametrize("order", ["012", "210", "102"])
+def test_storage_is_resizable_again_after_its_last_user(importer, order):
+    code = """
+        storage = (tensor := full(1)).untyped_storage()
+        users = [cic.register(tensor) for _ in order]
+        state = lambda: (storage.resizable(), "resize_" in vars(storage))
+        [users[int(at)].revoke() or state() for at in order]
+    """
+    assert importer(code, order=order) == [(False, True), (False, True), (True, False)]
+
+
 def test_storage_that_was_not_resizable_stays_so(exporter):
     code = """
         tensor = cic.SharedBuffer(8).to_torch()
@@ -265,14 +276,15 @@ def test_pinned_host_tensor_is_a_local_side(exporter, importer):
     assert importer(code, key=share(exporter, "full(4)")) == [4] * 8
 
 
-def test_pytorch_without_the_exchange_api_works_alike(start_torch, importer):
+def test_pytorch_with_no_exchange_api_and_unknown_storages_works_alike(start_torch, importer):
     old = start_torch()
-    old("del torch.Tensor.__dlpack_c_exchange_api__")
+    old("del torch.Tensor.__dlpack_c_exchange_api__; cic._storages.resizable_offset = lambda: None")
     for expression in ("noise(4, 4, dtype=torch.float8_e5m2).t()", "noise(4).requires_grad_()"):
         key = share(old, expression)
         assert importer("describe(cic.map(key).to_torch())", key=key) == old("describe(tensor)")
     test_key_waits_for_the_current_stream(old, importer, "(kept := cic.share(tensor).keys)")
     test_registration_keeps_the_storage_exactly_until_it_ends(old, importer, "tensor.set_()")
+    test_storage_cannot_be_resized_until_its_last_user_ends(old, importer)
 
 
 @pytest.mark.parametrize(

@@ -91,8 +91,10 @@ impl Description {
         }
         // Wrapping, because CuPy divides a negative stride by the item size as if it were unsigned.
         let read = |numbers: *const i64, scale| -> SmallVec<[i64; 5]> {
+            let mut scaled = SmallVec::new();
             // SAFETY: the caller's promise.
-            (0..count).map(|i| unsafe { *numbers.add(i) }.wrapping_mul(scale)).collect()
+            (0..count).for_each(|i| scaled.push(unsafe { *numbers.add(i) }.wrapping_mul(scale)));
+            scaled
         };
         let shape = read(tensor.shape, 1);
         let layout = match tensor.strides.is_null() {

@@ -1,13 +1,14 @@
 //! Makes capsules.
 
 use std::ffi::{CStr, c_void};
-use std::ptr::{NonNull, null_mut};
+use std::ptr::{NonNull, null, null_mut};
 
 use cuda_ipc_cache::Layout;
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
+use smallvec::SmallVec;
 
 use super::abi::{CUDA, Deleter, PLAIN, Plain, READ_ONLY, Tensor, VERSION, VERSIONED, Versioned};
 
@@ -25,7 +26,7 @@ pub struct View<'a> {
 struct Export<M, K> {
     managed: M,
     /// The shape, then the strides.
-    _numbers: Vec<i64>,
+    numbers: SmallVec<[i64; 8]>,
     _keep: K,
 }
 
@@ -47,34 +48,41 @@ pub fn capsule<'py, K: Send + 'static>(
         ));
     }
     let strides = layout.strides().iter().map(|stride| stride / size);
-    let numbers = Vec::from_iter(layout.shape().iter().copied().chain(strides));
+    let mut numbers = SmallVec::from_slice(layout.shape());
+    strides.for_each(|stride| numbers.push(stride));
     let tensor = Tensor {
         data: first,
         device_type: CUDA,
         device: device as i32,
         dimensions: layout.shape().len() as i32,
         dtype: layout.dtype().to_dlpack(),
-        shape: numbers.as_ptr(),
-        strides: numbers[layout.shape().len()..].as_ptr(),
+        shape: null(),
+        strides: null(),
         byte_offset: 0,
     };
     let (context, flags) = (null_mut(), if layout.is_readonly() { READ_ONLY } else { 0 });
     if versioned {
         let deleter = Some(delete::<Versioned, K> as Deleter);
         let managed = Versioned { version: VERSION, context, deleter, flags, tensor };
-        wrap(py, Export { managed, _numbers: numbers, _keep: keep }, VERSIONED[0])
+        wrap(py, Export { managed, numbers, _keep: keep }, |it| &mut it.tensor, VERSIONED[0])
     } else {
         let managed = Plain { tensor, context, deleter: Some(delete::<Plain, K>) };
-        wrap(py, Export { managed, _numbers: numbers, _keep: keep }, PLAIN[0])
+        wrap(py, Export { managed, numbers, _keep: keep }, |it| &mut it.tensor, PLAIN[0])
     }
 }
 
 fn wrap<'py, M, K>(
     py: Python<'py>,
     export: Export<M, K>,
+    tensor: fn(&mut M) -> &mut Tensor,
     name: &'static CStr,
 ) -> PyResult<Bound<'py, PyCapsule>> {
-    let export = NonNull::from(Box::leak(Box::new(export))).cast();
+    let export = Box::leak(Box::new(export));
+    // Only now have the numbers stopped moving.
+    let (tensor, (shape, strides)) =
+        (tensor(&mut export.managed), export.numbers.split_at(export.numbers.len() / 2));
+    (tensor.shape, tensor.strides) = (shape.as_ptr(), strides.as_ptr());
+    let export = NonNull::from(export).cast();
     // SAFETY: the export lives until `delete`, which the consumer or else `discard` calls. If no
     // capsule could be made, neither will.
     unsafe {
