@@ -106,7 +106,7 @@ impl KeyUse {
         has_ended.then_some(End::Revoked).or(is_suspended.then_some(End::Suspended))
     }
 
-    /// Tells whether the exporter has died by now. Without its death_flag that takes a system call, and
+    /// Tells whether the exporter has died by now. Without its death flag that takes a system call, and
     /// the answer is the end of the grant.
     pub fn death_check(&self) -> Box<dyn Fn() -> bool + Send + Sync> {
         match self.link.death_flag.get().cloned() {

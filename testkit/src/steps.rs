@@ -34,6 +34,24 @@ pub fn open_fds() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
 }
 
+/// The call in which an import of this kind gets its memory.
+pub fn open_call(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Legacy => "cuIpcOpenMemHandle_v2",
+        Kind::VmmFd | Kind::VmmFabric => "cuMemMap",
+        Kind::PoolFd | Kind::PoolFabric => "cuMemPoolImportPointer",
+    }
+}
+
+/// The call that ends an import of this kind.
+pub fn close_call(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Legacy => "cuIpcCloseMemHandle",
+        Kind::VmmFd | Kind::VmmFabric => "cuMemUnmap",
+        Kind::PoolFd | Kind::PoolFabric => "cuMemFree_v2",
+    }
+}
+
 /// Memory that an exporter has filled with a pattern and registered.
 #[derive(Clone, BorshSerialize, BorshDeserialize)]
 pub struct Shared {

@@ -2,6 +2,7 @@
 
 mod chaos;
 mod exit;
+mod forged;
 mod pages;
 mod reclaim;
 mod shares;

@@ -33,11 +33,11 @@ pub struct Call {
 pub struct Controls {
     shared: Arc<Shared>,
     name: String,
-    place: Place,
+    storage: Storage,
 }
 
 #[derive(Clone)]
-enum Place {
+enum Storage {
     Named(usize),
     /// Nobody outside can address a process that has no name.
     Private(Arc<Sparse<ControlState>>),
@@ -64,19 +64,19 @@ impl Controls {
     }
 
     pub(crate) fn named(shared: Arc<Shared>, name: &str) -> Result<Self, Error> {
-        Ok(Self { place: Place::Named(shared.name_index(name)?), shared, name: name.into() })
+        Ok(Self { storage: Storage::Named(shared.name_index(name)?), shared, name: name.into() })
     }
 
     pub(crate) fn private(shared: Arc<Shared>) -> Result<Self, Error> {
         let state = Sparse::private().map_err(Error::at(&shared.dir))?;
         let name = format!("pid {} ({:08x})", std::process::id(), sys::random() as u32);
-        Ok(Self { place: Place::Private(Arc::new(state)), shared, name })
+        Ok(Self { storage: Storage::Private(Arc::new(state)), shared, name })
     }
 
     pub(crate) fn state(&self) -> &ControlState {
-        match &self.place {
-            Place::Named(index) => &self.shared.state.controls[*index],
-            Place::Private(state) => state,
+        match &self.storage {
+            Storage::Named(index) => &self.shared.state.controls[*index],
+            Storage::Private(state) => state,
         }
     }
 

@@ -72,8 +72,9 @@ fn a_hung_call_blocks_exit_but_no_other_call() {
         wire.meet();
     });
     let machine = machine("");
-    let (child, wire) = Process::start(&machine, "child");
+    let (mut child, wire) = Process::start(&machine, "child");
     wire.meet();
+    assert!(!child.has_ended_once_idle());
     machine.process("child").release("cuMemUnmap");
     child.finish();
     machine.configure(&Config { hang_blocks_exit: false, ..Config::default() }).unwrap();

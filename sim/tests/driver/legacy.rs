@@ -184,7 +184,7 @@ fn opening_depends_on_peers_and_visibility() {
         enter(0);
         let (handle, mut uuid) = (wire.receive(), [0u8; 16]);
         ok!(cuDeviceGetUuid_v2(&mut uuid, 0));
-        let (gpu, expected) = (handle_number(&wire), handle_number(&wire));
+        let (gpu, expected) = (receive_number(&wire), receive_number(&wire));
         assert_eq!(uuid, Machine::current().gpu_uuid(gpu));
         assert_eq!(code!(cuIpcOpenMemHandle_v2(&mut 0u64, handle, 1)), expected as i32);
     });
@@ -211,7 +211,7 @@ fn opening_depends_on_peers_and_visibility() {
     }
 }
 
-fn handle_number(wire: &Wire) -> usize {
+fn receive_number(wire: &Wire) -> usize {
     wire.receive().0[0] as usize
 }
 

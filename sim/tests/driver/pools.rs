@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use cuda_ipc_cache_sim::Controls;
 
 use crate::cuda::*;
-use crate::story::{Wire, expect, pair, solo};
+use crate::story::{Wire, eventually, expect, pair, solo};
 
 fn share_pool(wire: &Wire) -> u64 {
     enter(0);
@@ -123,9 +123,7 @@ fn a_destroy_during_another_pool_call_is_misuse() {
         let exporting = std::thread::spawn(move || {
             owned(get!(cuMemPoolExportToShareableHandle(first, POSIX_FD, 0)));
         });
-        while controls.hung_threads(export) == 0 {
-            std::thread::yield_now();
-        }
+        eventually(|| controls.hung_threads(export) == 1);
         ok!(cuMemPoolDestroy(second));
         controls.release(export);
         exporting.join().unwrap();

@@ -95,6 +95,20 @@ impl Process {
         assert_eq!(unsafe { libc::kill(self.0.id() as i32, signal) }, 0);
     }
 
+    /// Waits until it has ended or all its threads sleep, and says whether it has ended.
+    pub fn has_ended_once_idle(&mut self) -> bool {
+        let tasks = format!("/proc/{}/task", self.0.id());
+        let sleeps = |task: std::fs::DirEntry| {
+            std::fs::read_to_string(task.path().join("status"))
+                .is_ok_and(|it| it.contains("(sleeping)"))
+        };
+        eventually(|| {
+            self.0.try_wait().unwrap().is_some()
+                || std::fs::read_dir(&tasks).unwrap().flatten().all(sleeps)
+        });
+        self.0.try_wait().unwrap().is_some()
+    }
+
     pub fn status(&mut self) -> ExitStatus {
         eventually(|| self.0.try_wait().unwrap().is_some());
         self.0.wait().unwrap()

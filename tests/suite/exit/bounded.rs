@@ -3,11 +3,13 @@
 use std::time::{Duration, Instant};
 
 use cuda_ipc_cache::{Kind, SharedBuffer};
-use testkit::{Ending, MIB, Process, Test, World, cache, eventually, sim, tests};
+use testkit::{
+    Ending, MIB, Process, Test, World, cache, close_call, eventually, open_call, sim, tests,
+};
 
+use super::hangs::{assert_within, print_unflushed};
 use super::late::{self, Moment};
-use super::stage::{Stage, close_call, exit_from_a_thread};
-use super::wedge::{assert_within, open_call, print_unflushed};
+use super::stage::{Stage, exit_from_a_thread};
 
 pub fn tests() -> Vec<Test> {
     tests![

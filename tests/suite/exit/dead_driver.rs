@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use cuda_ipc_cache::{Kind, is_initialized, shutdown};
-use testkit::{Ending, Held, MIB, Process, Test, World, sim, tests};
+use testkit::{Ending, Held, MIB, Process, Test, World, close_call, sim, tests};
 
 use super::late::{self, Moment};
-use super::stage::{Handles, Stage, calls_that_gave, close_call, outcome};
+use super::stage::{Handles, Stage, calls_that_gave, outcome};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -98,12 +98,12 @@ fn nothing_of_any_sort_is_released_into_a_dead_driver() {
 }
 
 /// `threads` is how many may be on their way into the driver as it dies. Several take turns
-/// differently in each run, so one sweep can miss a call.
+/// differently in each run, so one pass can miss a call.
 fn kill_the_driver_at_each_call(threads: usize, end: fn(&Process, Held<Handles>)) {
     let mut missed = BTreeSet::from(Kind::ALL.map(close_call));
     missed.insert("cuCtxPopCurrent_v2");
     for _ in 0..if threads == 1 { 1 } else { 20 } {
-        missed = &missed - &sweep(threads, end);
+        missed = &missed - &one_pass(threads, end);
         if missed.is_empty() {
             return;
         }
@@ -113,7 +113,7 @@ fn kill_the_driver_at_each_call(threads: usize, end: fn(&Process, Held<Handles>)
 
 /// Kills the driver at the first call of `end`, then at the second, and so on until it survives.
 /// Returns the calls that it refused.
-fn sweep(threads: usize, end: fn(&Process, Held<Handles>)) -> BTreeSet<&'static str> {
+fn one_pass(threads: usize, end: fn(&Process, Held<Handles>)) -> BTreeSet<&'static str> {
     let stage = Stage::simulated();
     let mut met = BTreeSet::new();
     for n in 1.. {

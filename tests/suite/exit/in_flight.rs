@@ -8,12 +8,12 @@ use cuda_ipc_cache::{
     Error, Kind, Notifier, Op, PeerAddress, Post, SharedBuffer, Stream, Transfer, shutdown,
 };
 use testkit::{
-    Held, HostStream, MIB, PATIENCE, Process, Test, World, cache, cu, eventually, pattern, sim,
-    tests,
+    Held, HostStream, MIB, PATIENCE, Process, Test, World, cache, close_call, cu, eventually,
+    pattern, sim, tests,
 };
 
 use super::late::{self, Moment};
-use super::stage::{METHODS, Stage, close_call, exit_from_a_thread, outcome, prepare};
+use super::stage::{METHODS, Stage, exit_from_a_thread, outcome, prepare};
 
 pub fn tests() -> Vec<Test> {
     tests![

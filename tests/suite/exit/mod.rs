@@ -4,6 +4,7 @@ mod abrupt;
 mod bounded;
 mod contexts;
 mod dead_driver;
+mod hangs;
 mod in_flight;
 mod late;
 mod nvidia;
@@ -13,7 +14,6 @@ mod random;
 mod ranks;
 mod stage;
 mod watchdog;
-mod wedge;
 
 pub fn tests() -> Vec<testkit::Test> {
     let topics = [

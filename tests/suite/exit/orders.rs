@@ -60,12 +60,13 @@ fn exit_from_another_thread_tears_down_as_well() {
 
 fn exit_overtakes_threads_that_are_mapping() {
     static MAPS: AtomicUsize = AtomicUsize::new(0);
+    static STOPPED: AtomicUsize = AtomicUsize::new(0);
     let stage = Stage::new();
     let subject = stage.process("subject").set("MAX_REGIONS", "0").spawn();
     subject.run((), |()| {
         late::choose(Moment::ElfDestructor);
         // Keeps the process alive until each thread has met the exit.
-        late::defer(|| eventually("every thread has stopped", || MAPS.load(Relaxed) >> 32 == 5));
+        late::defer(|| eventually("every thread has stopped", || STOPPED.load(Relaxed) == 5));
     });
     for shared in stage.idle.iter().cycle().take(5) {
         subject.start(shared.key.clone(), |key| {
@@ -76,7 +77,7 @@ fn exit_overtakes_threads_that_are_mapping() {
                 };
             };
             assert_eq!(error.kind(), ErrorKind::ShutDown, "{error}");
-            MAPS.fetch_add(1 << 32, Relaxed);
+            STOPPED.fetch_add(1, Relaxed);
         });
     }
     subject.run((), |()| eventually("they are busy", || MAPS.load(Relaxed) > 50));

@@ -185,7 +185,7 @@ fn shutdown_during_an_open_leaves_nothing_open(kind: Kind) {
     let world = World::simulated(&sim::Config::default());
     let (exporter, importer) = world.pair();
     let shared = exporter.share(kind, MIB);
-    let (driver, open) = (importer.controls(), super::wedge::open_call(kind));
+    let (driver, open) = (importer.controls(), testkit::open_call(kind));
     driver.hang(open);
     let map = importer.start(shared.key.clone(), |key| outcome(cache().map(&key, 0)));
     eventually("the open has begun", || driver.hung_threads(open) == 1);

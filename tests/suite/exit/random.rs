@@ -32,14 +32,14 @@ fn exits_at_random_moments_are_silent() {
     let keys = Vec::from_iter(stage.idle.iter().chain(&stage.leased).map(|s| s.key.clone()));
     stage.partner.start(stage.mailbox, trade);
     for seed in first_seed..first_seed + exits {
-        let mut dice = Rng::with_seed(seed);
-        let regions = ["0", "3", "inf"][dice.usize(..3)];
+        let mut rng = Rng::with_seed(seed);
+        let regions = ["0", "3", "inf"][rng.usize(..3)];
         // With no timeout, a stuck teardown shows as a hang.
         let subject = stage.process(&format!("seed {seed}")).set("EXIT_TIMEOUT", "inf");
         let subject = subject.set("MAX_REGIONS", regions).spawn();
         subject.run((seed, keys.clone(), stage.address.clone()), start_load);
-        let (steps, status) = (dice.u64(..300), dice.u8(..100));
-        let ending = match dice.u8(..3) {
+        let (steps, status) = (rng.u64(..300), rng.u8(..100));
+        let ending = match rng.u8(..3) {
             0 => {
                 subject.start_on_main(steps, await_steps);
                 subject.return_from_main(status)
@@ -119,11 +119,11 @@ fn start_load((seed, keys, address): (u64, Vec<Key>, Vec<u8>)) {
         notifier: Notifier::connect(&PeerAddress::from_bytes(&address).unwrap()).unwrap(),
     });
     for thread in 0..4 {
-        let (load, mut dice) = (load.clone(), Rng::with_seed(seed << 8 | thread));
+        let (load, mut rng) = (load.clone(), Rng::with_seed(seed << 8 | thread));
         std::thread::spawn(move || {
             let mut offered = None;
             loop {
-                let result = load.step(&mut dice, &mut offered);
+                let result = load.step(&mut rng, &mut offered);
                 allow(result, &[ErrorKind::ShutDown, ErrorKind::Revoked]);
                 STEPS.fetch_add(1, Relaxed);
                 std::thread::yield_now();
@@ -133,10 +133,10 @@ fn start_load((seed, keys, address): (u64, Vec<Key>, Vec<u8>)) {
 }
 
 impl Load {
-    fn step(&self, dice: &mut Rng, offered: &mut Option<SharedBuffer>) -> Result<()> {
-        let (cache, key) = (RegionCache::global()?, &self.keys[dice.usize(..self.keys.len())]);
+    fn step(&self, rng: &mut Rng, offered: &mut Option<SharedBuffer>) -> Result<()> {
+        let (cache, key) = (RegionCache::global()?, &self.keys[rng.usize(..self.keys.len())]);
         let kind: Kind = key.kind();
-        match dice.u8(..9) {
+        match rng.u8(..9) {
             0 => cache.map(key, 0)?.read(0, &mut [0; 64]),
             1 => cache.map(key, 0)?.write(0, &[1; 64]),
             2 => cache.map(key, 0).map(|mapping| mapping.release_after(&Stream::DEFAULT)),
@@ -152,11 +152,10 @@ impl Load {
                 None => Ok(()),
             },
             _ => {
-                let (op, method) =
-                    ([Op::Read, Op::Write][dice.usize(..2)], METHODS[dice.usize(..2)]);
+                let (op, method) = ([Op::Read, Op::Write][rng.usize(..2)], METHODS[rng.usize(..2)]);
                 let transfer = prepare(op, key, &self.local, method)?;
                 transfer.post(Post::now().notify(&self.notifier, b"done"))?;
-                if dice.bool() { transfer.wait(PATIENCE) } else { Ok(()) }
+                if rng.bool() { transfer.wait(PATIENCE) } else { Ok(()) }
             }
         }
     }

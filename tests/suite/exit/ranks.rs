@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use cuda_ipc_cache::{Event, Events, Kind, Mailbox, Notifier, PeerAddress, shutdown, watchdog};
 use testkit::{MIB, PATIENCE, Process, Test, World, cache, eventually, hold, sim, tests};
 
+use super::hangs::{self, HARD, assert_within, handled, patient, watched};
 use super::stage::{await_log, outcome};
-use super::wedge::{self, HARD, assert_within, handled, patient, watched};
 
 pub fn tests() -> Vec<Test> {
     tests![
         waits_on_a_stuck_peer_fail_at_once_and_work_again_when_it_recovers,
-        one_wedged_rank_of_four_ends_them_all_with_137,
+        one_stuck_rank_of_four_ends_them_all_with_137,
         by_default_all_four_are_told_and_none_is_killed,
         the_status_is_137_whatever_the_host_does_about_the_error,
         a_handler_may_end_the_process_itself,
@@ -31,7 +31,7 @@ fn waits_on_a_stuck_peer_fail_at_once_and_work_again_when_it_recovers() {
         (mailbox.address().to_bytes().to_vec(), hold(mailbox)).0
     });
     peer.run((), |()| _ = Events::global().unwrap());
-    wedge::set_handler(&peer);
+    hangs::set_handler(&peer);
     stuck.controls().hang(EXPORT);
 
     let waits = [
@@ -74,22 +74,22 @@ fn ranks(world: &World, action: &str, linked: fn(usize, usize) -> bool) -> [Proc
 }
 
 /// Leaves `rank` stuck in a graceful shutdown.
-fn wedge_in_shutdown(rank: &Process) {
+fn hang_in_shutdown(rank: &Process) {
     rank.controls().hang(CLOSE);
     rank.start((), |()| _ = shutdown());
     eventually("the close hangs", || rank.controls().hung_threads(CLOSE) > 0);
 }
 
-fn one_wedged_rank_of_four_ends_them_all_with_137() {
+fn one_stuck_rank_of_four_ends_them_all_with_137() {
     assert_within(HARD + Duration::from_secs(1), || {
         let world = World::simulated(&sim::Config { one_lock: true, ..Default::default() });
         // A chain, so that the last two hear of it only through the others.
         let ranks = ranks(&world, "exit", |exporter, importer| exporter == importer + 1);
-        ranks.iter().for_each(wedge::print_unflushed);
+        ranks.iter().for_each(hangs::print_unflushed);
         // Not even a handler that hangs keeps a process alive.
         ranks[1].run((), |()| watchdog::set_handler(|_| std::thread::sleep(PATIENCE)));
         let start = Instant::now();
-        wedge_in_shutdown(&ranks[0]);
+        hang_in_shutdown(&ranks[0]);
 
         let endings = ranks.each_ref().map(Process::wait);
         let took = start.elapsed();
@@ -108,8 +108,8 @@ fn by_default_all_four_are_told_and_none_is_killed() {
     let world = World::simulated(&sim::Config::default());
     // An empty setting is the default.
     let ranks = ranks(&world, "", |exporter, importer| exporter != importer);
-    ranks.iter().for_each(wedge::set_handler);
-    wedge_in_shutdown(&ranks[0]);
+    ranks.iter().for_each(hangs::set_handler);
+    hang_in_shutdown(&ranks[0]);
     for rank in &ranks {
         assert!(handled(rank)[0].contains(CLOSE));
         await_log(rank, &["ERROR", CLOSE]);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cuda_ipc_cache::watchdog::Progress;
 use cuda_ipc_cache::{
-    Block, CopyMethod, IpcEvent, Kind, Limits, Mailbox, Mapping, Notifier, Op, PeerAddress, Post,
+    Block, CopyMethod, IpcEvent, Limits, Mailbox, Mapping, Notifier, Op, PeerAddress, Post,
     RegionCache, Registration, RemoteKey, Result, SharedBuffer, Stream, Transfer,
 };
 use testkit::sim::{self, Controls, Resources};
@@ -171,15 +171,6 @@ impl Stage {
 pub fn on_simulator(process: &Process, check: impl FnOnce(&Controls)) {
     if !testkit::is_real() {
         check(process.controls());
-    }
-}
-
-/// The call that ends an import of this kind.
-pub fn close_call(kind: Kind) -> &'static str {
-    match kind {
-        Kind::Legacy => "cuIpcCloseMemHandle",
-        Kind::VmmFd | Kind::VmmFabric => "cuMemUnmap",
-        Kind::PoolFd | Kind::PoolFabric => "cuMemFree_v2",
     }
 }
 

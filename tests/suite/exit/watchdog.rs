@@ -11,8 +11,8 @@ use cuda_ipc_cache::{
 };
 use testkit::{MIB, PATIENCE, Test, World, cache, eventually, hold, sim, tests};
 
+use super::hangs::{self, HARD, handled, watched};
 use super::stage::{METHODS, await_log, outcome, prepare};
-use super::wedge::{self, HARD, handled, watched};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -61,7 +61,7 @@ fn the_hard_tier_fails_waiters_and_calls_the_handler_until_the_call_returns() {
     let world = World::simulated(&sim::Config::default());
     let (exporter, importer) = (world.spawn("exporter"), watched(&world, "importer").spawn());
     let (stuck, other) = (exporter.share(Kind::Legacy, MIB), exporter.share(Kind::VmmFd, MIB));
-    wedge::set_handler(&importer);
+    hangs::set_handler(&importer);
     importer.controls().hang(OPEN);
     let opener = importer.start(stuck.key.clone(), |key| outcome(cache().map(&key, 0)));
     eventually("the open hangs", || importer.controls().hung_threads(OPEN) == 1);
@@ -215,7 +215,7 @@ fn work_goes_on_once_the_system_allows_threads_again() {
 fn only_a_loop_with_no_checkpoint_and_no_pause_is_stuck() {
     let world = World::new();
     let host = watched(&world, "host").spawn();
-    wedge::set_handler(&host);
+    hangs::set_handler(&host);
     host.run((), |()| {
         let [busy, resting, stuck] =
             ["busy", "resting", "stuck"].map(|n| Progress::new(n).unwrap());
@@ -242,16 +242,16 @@ fn only_a_loop_with_no_checkpoint_and_no_pause_is_stuck() {
 fn the_handler_runs_even_if_the_logger_is_stuck_too() {
     let world = World::new();
     let host = watched(&world, "host").spawn();
-    wedge::set_handler(&host);
+    hangs::set_handler(&host);
     host.run((), |()| std::mem::forget(std::io::stderr().lock()));
-    wedge::stall(&host);
+    hangs::stall(&host);
     assert!(handled(&host)[0].contains("progress loop \"steps\""));
 }
 
 fn time_spent_stopped_is_no_hang() {
     let world = World::new();
     let host = watched(&world, "host").set("HANG_ACTION", "exit").spawn();
-    wedge::stall(&host);
+    hangs::stall(&host);
     await_log(&host, &["WARN possible hang"]);
     host.stop();
     std::thread::sleep(HARD);

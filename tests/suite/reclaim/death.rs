@@ -42,7 +42,7 @@ fn a_leased_mapping_closes_with_its_last_lease(kind: Kind) {
     let (first, last) = (importer.lease(&shared), importer.lease(&shared));
 
     exporter.kill();
-    assert_eq!(importer.standing_of(first), "PeerGone");
+    assert_eq!(importer.status_of(first), "PeerGone");
     eventually("the entry is retired", || importer.figures().revocations == 1);
     assert_eq!(importer.fails_to_map(&shared.key).0, "PeerGone");
     importer.release(first);

@@ -241,5 +241,5 @@ fn an_exporter_cannot_end_another_exporters_keys() {
     drop((link, listener));
 
     assert!(map.wait());
-    assert_eq!(importer.standing_of(lease), "Ok");
+    assert_eq!(importer.status_of(lease), "Ok");
 }

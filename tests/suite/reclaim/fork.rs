@@ -149,7 +149,7 @@ fn a_child_that_drops_everything_and_exits_harms_nothing(kind: Kind) {
     // Both links still carry grants, and neither has lost one.
     parent.read(&peer.share(kind, LEN));
     peer.read(&parent.share(kind, LEN));
-    assert_eq!(peer.standing_of(peers_lease), "Ok");
+    assert_eq!(peer.status_of(peers_lease), "Ok");
     assert_eq!(peer.revoke(&theirs, BRIEFLY), [parent.peer()]);
     parent.return_from_main(0).assert_silent(0);
 }

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use cuda_ipc_cache::{Event, Events, Kind, RemoteKey, key_for, reclaim, register};
+use cuda_ipc_cache::{Event, Events, Kind, key_for, reclaim, register};
 use testkit::{Held, Key, MIB, Memory, Process, Shared, Test, World, cache, hold, tests};
 
-use super::raw_socket::SECRET;
 use super::steps::{BRIEFLY, LEN, PATIENTLY, Steps, holders};
+use crate::forged::{SECRET, forge};
 
 const MAY_STAY: [Kind; 3] = [Kind::Legacy, Kind::VmmFd, Kind::VmmFabric];
 
@@ -66,11 +66,8 @@ fn a_revoked_or_forged_key_to_an_open_allocation_is_refused(kind: Kind) {
     let next = page(&exporter, segment, 1);
     assert_eq!(importer.fails_to_map(&revoked.key).0, "Revoked");
 
-    let mut bytes = next.key.to_bytes();
-    bytes[SECRET.start] ^= 1;
-    let (covered, checksum) = bytes.split_last_chunk_mut().unwrap();
-    *checksum = xxhash_rust::xxh3::xxh3_64(covered).to_le_bytes();
-    assert_eq!(importer.fails_to_map(&Key(RemoteKey::from_bytes(&bytes).unwrap())).0, "Denied");
+    let forged = forge(&next.key, |bytes| bytes[SECRET.start] ^= 1);
+    assert_eq!(importer.fails_to_map(&forged).0, "Denied");
     importer.read(&next);
 }
 

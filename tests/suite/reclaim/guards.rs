@@ -5,12 +5,13 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use cuda_ipc_cache::{ErrorKind, Kind, RemoteKey};
+use cuda_ipc_cache::{ErrorKind, Kind};
 use rustix::event::PollFlags;
-use testkit::{Key, MIB, Process, Test, World, cache, eventually, open_fds, tests};
+use testkit::{MIB, Process, Test, World, cache, eventually, open_fds, tests};
 
 use super::raw_socket::{self as raw, Meaning, RawSocket};
 use super::steps::{BRIEFLY, LEN, Steps};
+use crate::forged::{SECRET, SERIAL, forge};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -19,7 +20,7 @@ pub fn tests() -> Vec<Test> {
         garbage_closes_the_connection_and_leaves_no_fd,
         silent_connections_cost_few_fds_and_keep_nobody_out,
         a_client_that_does_not_read_is_held_back,
-        such_a_client_gains_nothing_when_every_socket_is_read,
+        reading_every_socket_lifts_no_limit_on_a_client_that_does_not_read,
         a_flood_keeps_no_importer_waiting,
         one_key_buys_a_bounded_number_of_grants,
         an_impostor_cannot_pass_for_a_dead_exporter,
@@ -37,25 +38,16 @@ fn heap_bytes(process: &Process) -> usize {
     1024 * line.trim().trim_end_matches(" kB").parse::<usize>().unwrap()
 }
 
-/// A well-formed key whose bytes have been changed.
-fn forge(key: &Key, change: impl FnOnce(&mut [u8])) -> Key {
-    let mut bytes = key.to_bytes();
-    let (covered, checksum) = bytes.split_last_chunk_mut().unwrap();
-    change(covered);
-    *checksum = xxhash_rust::xxh3::xxh3_64(covered).to_le_bytes();
-    Key(RemoteKey::from_bytes(&bytes).unwrap())
-}
-
 fn a_key_with_a_wrong_secret_is_denied(kind: Kind) {
     let world = World::new();
     let (exporter, importer) = world.pair();
     let (given, withheld) = (exporter.share(kind, LEN), exporter.share(kind, LEN));
     let forged = [
-        forge(&given.key, |bytes| bytes[raw::SECRET.start] ^= 1),
-        forge(&given.key, |bytes| bytes[raw::SECRET.end - 1] ^= 1),
-        forge(&withheld.key, |bytes| bytes[raw::SECRET].fill(0)),
+        forge(&given.key, |bytes| bytes[SECRET.start] ^= 1),
+        forge(&given.key, |bytes| bytes[SECRET.end - 1] ^= 1),
+        forge(&withheld.key, |bytes| bytes[SECRET].fill(0)),
         forge(&given.key, |bytes| {
-            bytes[raw::SERIAL].copy_from_slice(&withheld.key.to_bytes()[raw::SERIAL]);
+            bytes[SERIAL].copy_from_slice(&withheld.key.to_bytes()[SERIAL]);
         }),
     ];
     forged.iter().for_each(|key| assert_eq!(importer.fails_to_map(key).0, "Denied"));
@@ -98,10 +90,10 @@ fn garbage_closes_the_connection_and_leaves_no_fd() {
     importer.read(&first);
     let (before, file) = (fds(&exporter), std::fs::File::open(world.dir()).unwrap());
 
-    let mut dice = fastrand::Rng::with_seed(3);
+    let mut rng = fastrand::Rng::with_seed(3);
     for round in 0..200 {
-        let len = dice.choice([0, 2, 48, 51, 1000, 100_000]).unwrap();
-        let mut garbage = Vec::from_iter((0..len).map(|_| dice.u8(..)));
+        let len = rng.choice([0, 2, 48, 51, 1000, 100_000]).unwrap();
+        let mut garbage = Vec::from_iter((0..len).map(|_| rng.u8(..)));
         // Each kind of message, with lengths inside that claim gigabytes.
         garbage.iter_mut().take(1).for_each(|tag| *tag = round % 10);
         garbage.iter_mut().skip(1).take(12).for_each(|byte| *byte |= 0x80);
@@ -126,7 +118,7 @@ fn silent_connections_cost_few_fds_and_keep_nobody_out() {
     late.read(&shared);
 
     assert!(fds(&exporter) <= before + 65);
-    assert_eq!(early.standing_of(lease), "Ok");
+    assert_eq!(early.status_of(lease), "Ok");
     drop(crowd);
     eventually("the fds are closed", || fds(&exporter) == before + 1);
 }
@@ -135,13 +127,13 @@ fn a_client_that_does_not_read_is_held_back() {
     for ask in [raw::ask, raw::ask_without_secret] {
         let world = World::new();
         let (exporter, importer) = world.pair();
-        let [bait, first, second] = [(); 3].map(|()| exporter.share(Kind::VmmFd, LEN));
+        let [offered, first, second] = [(); 3].map(|()| exporter.share(Kind::VmmFd, LEN));
         importer.read(&first);
         let (fds_before, heap_before) = (fds(&exporter), heap_bytes(&exporter));
 
-        let (client, mut sent) = (RawSocket::connect(&bait.key), 0);
+        let (client, mut sent) = (RawSocket::connect(&offered.key), 0);
         while client.is_ready(PollFlags::OUT, Duration::from_millis(500)) {
-            sent += u64::from(client.try_send(&ask(&bait.key, sent), &[]));
+            sent += u64::from(client.try_send(&ask(&offered.key, sent), &[]));
             assert!(sent < 50_000, "the exporter goes on reading");
         }
 
@@ -155,14 +147,14 @@ fn a_client_that_does_not_read_is_held_back() {
     }
 }
 
-/// As it is at the end of a share, and in a reclaim.
-fn such_a_client_gains_nothing_when_every_socket_is_read() {
+/// The exporter reads every socket at the end of a share, and in a reclaim.
+fn reading_every_socket_lifts_no_limit_on_a_client_that_does_not_read() {
     let world = World::new();
     let exporter = world.spawn("exporter");
-    let bait = exporter.share(Kind::Legacy, LEN);
-    let client = RawSocket::connect(&bait.key);
-    assert_eq!(client.call(&raw::ask(&bait.key, 0)).meaning(), Meaning::Welcome);
-    let (heap_before, packet) = (heap_bytes(&exporter), raw::ask_without_secret(&bait.key, 1));
+    let offered = exporter.share(Kind::Legacy, LEN);
+    let client = RawSocket::connect(&offered.key);
+    assert_eq!(client.call(&raw::ask(&offered.key, 0)).meaning(), Meaning::Welcome);
+    let (heap_before, packet) = (heap_bytes(&exporter), raw::ask_without_secret(&offered.key, 1));
 
     for _ in 0..100 {
         while client.try_send(&packet, &[]) {}
@@ -174,10 +166,11 @@ fn such_a_client_gains_nothing_when_every_socket_is_read() {
 fn a_flood_keeps_no_importer_waiting() {
     let world = World::new();
     let (exporter, importer) = world.pair();
-    let (bait, all) = (exporter.share(Kind::VmmFd, LEN), exporter.share_many(Kind::VmmFd, 10));
-    let (clients, stop) = ([(); 2].map(|()| RawSocket::connect(&bait.key)), AtomicBool::new(false));
+    let (offered, all) = (exporter.share(Kind::VmmFd, LEN), exporter.share_many(Kind::VmmFd, 10));
+    let (clients, stop) =
+        ([(); 2].map(|()| RawSocket::connect(&offered.key)), AtomicBool::new(false));
     // The stranger's packets get no answer, so nothing ever holds them back.
-    let packets = [raw::release(1), raw::ask(&bait.key, 1)];
+    let packets = [raw::release(1), raw::ask(&offered.key, 1)];
     let flood = |(client, packet): (&RawSocket, &Vec<u8>)| {
         while client.try_send(packet, &[]) && !stop.load(Relaxed) {}
         while client.is_ready(PollFlags::IN, Duration::ZERO) && !stop.load(Relaxed) {
@@ -221,10 +214,11 @@ fn one_key_buys_a_bounded_number_of_grants() {
 fn an_impostor_cannot_pass_for_a_dead_exporter() {
     let world = World::new();
     let [exporter, decoy, importer] = ["exporter", "decoy", "importer"].map(|it| world.spawn(it));
-    let (key, bait) = (exporter.share(Kind::Legacy, LEN).key, decoy.share(Kind::Legacy, LEN).key);
+    let (key, offered) =
+        (exporter.share(Kind::Legacy, LEN).key, decoy.share(Kind::Legacy, LEN).key);
     // True replies of a living process, with a handle that would open.
-    let accomplice = RawSocket::connect(&bait);
-    let replies = [accomplice.call(&raw::ask(&bait, 1)), accomplice.receive().unwrap()];
+    let accomplice = RawSocket::connect(&offered);
+    let replies = [accomplice.call(&raw::ask(&offered, 1)), accomplice.receive().unwrap()];
     assert_eq!(replies[1].meaning(), Meaning::Granted);
     exporter.kill();
     let impostor = RawSocket::take_the_name_of(&key);
@@ -235,7 +229,7 @@ fn an_impostor_cannot_pass_for_a_dead_exporter() {
         });
         let link = impostor.accept();
         let request = link.receive().unwrap().bytes;
-        let secret = &key.to_bytes()[raw::SECRET];
+        let secret = &key.to_bytes()[SECRET];
         assert!(request.windows(8).all(|part| part != &secret[..8] && part != &secret[8..]));
         for reply in &replies[first_reply..] {
             let mut bytes = reply.bytes.clone();

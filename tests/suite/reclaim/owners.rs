@@ -26,7 +26,7 @@ fn dropping_a_registration_revokes_it_and_waits(kind: Kind) {
         drop(shared.registration.take());
         shared.memory.fill(0).free();
     });
-    eventually("the importer has heard", || importer.standing_of(lease) == "Revoked");
+    eventually("the importer has heard", || importer.status_of(lease) == "Revoked");
     importer.check(&shared, lease);
     importer.release(lease);
     dropping.wait();

@@ -211,12 +211,12 @@ fn a_silent_exporter_costs_prefetch_one_timeout() {
     let world = World::new();
     let exporter = world.spawn("exporter");
     let importer = world.process("importer").set("PEER_TIMEOUT", "100ms").spawn();
-    let bait = exporter.share(Kind::Legacy, LEN);
+    let shared = exporter.share(Kind::Legacy, LEN);
     let (keys, _registrations) = exporter.register_many(Kind::Legacy, 10_000);
 
     exporter.stop();
     // A timeout for each dozen keys would outlast the test's patience.
-    importer.run((bait.key.clone(), keys), |(first, keys)| {
+    importer.run((shared.key.clone(), keys), |(first, keys)| {
         let error =
             cache().prefetch([&first].into_iter().chain(&keys).map(|key| &**key), 0).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Timeout);
@@ -224,5 +224,5 @@ fn a_silent_exporter_costs_prefetch_one_timeout() {
 
     // The requests that it finds on waking have been given up, and pin nothing.
     exporter.signal(libc::SIGCONT);
-    exporter.revoke_and_free(&bait);
+    exporter.revoke_and_free(&shared);
 }

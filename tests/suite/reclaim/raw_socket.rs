@@ -14,10 +14,8 @@ use rustix::net::{
 use siphasher::sip128::SipHasher13;
 
 use super::steps::PATIENTLY;
+use crate::forged::SECRET;
 
-/// Where a key's bytes have its serial number, and its secret.
-pub const SERIAL: std::ops::Range<usize> = 24..32;
-pub const SECRET: std::ops::Range<usize> = 32..48;
 /// Where a request for a grant has its proof, and where a reply has.
 pub const ASK_PROOF: std::ops::Range<usize> = 33..49;
 pub const REPLY_PROOF: std::ops::Range<usize> = 9..25;

@@ -4,7 +4,10 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use cuda_ipc_cache::{ErrorKind, Kind, register, revoke_all};
-use testkit::{Key, MIB, Memory, Shared, Test, World, cache, eventually, hold, open_fds, tests};
+use testkit::{
+    Key, MIB, Memory, Shared, Test, World, cache, close_call, eventually, hold, open_call,
+    open_fds, tests,
+};
 
 use super::steps::{BRIEFLY, LEN, PATIENTLY, Steps, holders};
 
@@ -30,11 +33,7 @@ fn ok_follows_the_real_close(kind: Kind) {
     let (exporter, importer) = world.pair();
     let shared = exporter.share(kind, LEN);
     importer.read(&shared);
-    let close = match kind {
-        Kind::Legacy => "cuIpcCloseMemHandle",
-        Kind::VmmFd | Kind::VmmFabric => "cuMemUnmap",
-        Kind::PoolFd | Kind::PoolFabric => "cuMemFree_v2",
-    };
+    let close = close_call(kind);
 
     importer.controls().hang(close);
     exporter.revoke(&shared, Duration::ZERO);
@@ -63,7 +62,7 @@ fn a_timeout_names_the_holders_and_may_be_repeated(kind: Kind) {
     });
     assert!(message.contains(&format!("pid {} ", first.pid())), "{message}");
 
-    eventually("the leaseholder has heard", || first.standing_of(leases[0]) == "Revoked");
+    eventually("the leaseholder has heard", || first.status_of(leases[0]) == "Revoked");
     assert_eq!(first.fails_to_map(&shared.key).0, "Revoked");
     assert_eq!(idle.fails_to_map(&shared.key).0, "Revoked");
     first.check(&shared, leases[0]);
@@ -91,7 +90,7 @@ fn revoking_one_registration_leaves_another_of_the_allocation(kind: Kind) {
 
     assert_eq!(exporter.revoke(&first, PATIENTLY), []);
     assert_eq!(importer.fails_to_map(&first.key).0, "Revoked");
-    assert_eq!(importer.standing_of(lease), "Ok");
+    assert_eq!(importer.status_of(lease), "Ok");
     importer.check(&second, lease);
 
     importer.release(lease);
@@ -103,11 +102,7 @@ fn an_open_under_way_holds_the_revocation_up(kind: Kind) {
     let world = World::new();
     let (exporter, importer) = world.pair();
     let shared = exporter.share(kind, LEN);
-    let open = match kind {
-        Kind::Legacy => "cuIpcOpenMemHandle_v2",
-        Kind::VmmFd | Kind::VmmFabric => "cuMemMap",
-        Kind::PoolFd | Kind::PoolFabric => "cuMemPoolImportPointer",
-    };
+    let open = open_call(kind);
     importer.controls().hang(open);
     let map = importer.start(shared.key.clone(), |key| {
         assert_eq!(cache().map(&key, 0).unwrap_err().kind(), ErrorKind::Revoked);
@@ -137,7 +132,7 @@ fn a_dead_importer_counts_as_done(kind: Kind) {
         shared.registration.get().revoke(PATIENTLY).unwrap();
         shared.memory.free();
     });
-    eventually("the exporter waits", || importer.standing_of(lease) == "Revoked");
+    eventually("the exporter waits", || importer.status_of(lease) == "Revoked");
     importer.kill();
     waiting.wait();
 
@@ -161,7 +156,7 @@ fn a_stopped_importer_never_counts_as_done_and_catches_up(kind: Kind) {
 
     importer.signal(libc::SIGCONT);
     exporter.revoke_and_free(&idle);
-    assert_eq!(importer.standing_of(lease), "Revoked");
+    assert_eq!(importer.status_of(lease), "Revoked");
     importer.check(&leased, lease);
     importer.release(lease);
     exporter.revoke_and_free(&leased);

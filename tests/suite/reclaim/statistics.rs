@@ -44,13 +44,17 @@ fn each_peer_and_kind_has_its_own_figures() {
     assert_eq!(rows(), [two, Figures { bytes: PAGE, ..one }, Figures { bytes: 4 * PAGE, ..one }]);
     let total = Figures { regions: 4, bytes: 8 * PAGE, misses: 4, opens: 4, ..two };
     assert_eq!(importer.figures(), total);
+    assert_eq!(importer.run((), |()| cache().stats().unwrap().peers.len()), 3);
 
     first.revoke_and_free(&revoked);
+    // A map that fails is a miss with no open.
+    importer.fails_to_map(&revoked.key);
     second.kill();
     eventually("both are closed", || importer.figures().regions == 2);
     importer.run((), |()| _ = cache().trim().unwrap());
     let gone = Figures { regions: 0, revocations: 1, ..one };
-    assert_eq!(rows(), [Figures { regions: 1, bytes: PAGE, evictions: 1, ..two }, gone, gone]);
+    let trimmed = Figures { regions: 1, bytes: PAGE, evictions: 1, ..two };
+    assert_eq!(rows(), [trimmed, Figures { misses: 2, ..gone }, gone]);
 }
 
 fn the_time_spent_opening_is_that_of_the_opens() {

@@ -65,7 +65,7 @@ pub trait Steps {
     /// Checks the bytes behind a lease that it holds.
     fn check(&self, shared: &Shared, lease: Held<Mapping>);
     /// The kind of error that `Mapping::check` gives, or "Ok".
-    fn standing_of(&self, lease: Held<Mapping>) -> String;
+    fn status_of(&self, lease: Held<Mapping>) -> String;
     fn figures(&self) -> Figures;
     /// The allocations of others that the simulator has open for it.
     fn imports(&self) -> u64;
@@ -102,7 +102,7 @@ impl Steps for Process {
         self.run((shared.clone(), lease), |(shared, lease)| shared.check(&lease.get()));
     }
 
-    fn standing_of(&self, lease: Held<Mapping>) -> String {
+    fn status_of(&self, lease: Held<Mapping>) -> String {
         self.run(lease, |lease| {
             lease.get().check().map_or_else(|error| format!("{:?}", error.kind()), |()| "Ok".into())
         })

@@ -98,7 +98,7 @@ fn an_old_key_never_shows_the_pages_swapped_in(kind: Kind) {
 
     importer.read(&new);
     importer.check(&shared, lease);
-    assert_eq!(importer.standing_of(lease), "Revoked");
+    assert_eq!(importer.status_of(lease), "Revoked");
 }
 
 fn a_grant_finds_that_the_memory_was_replaced(kind: Kind) {

@@ -38,8 +38,8 @@ struct Holdings {
     capture_mode: u32,
 }
 
-/// A thread of the library's makes the pulse page, at a time of its own.
-fn fds_but_the_pulse() -> usize {
+/// Leaves out the library's memfds, since one of its threads makes the death flag's at any time.
+fn count_fds() -> usize {
     let fds = std::fs::read_dir("/proc/self/fd").unwrap();
     let files = fds.filter_map(|fd| std::fs::read_link(fd.unwrap().path()).ok());
     files.filter(|file| file != std::path::Path::new("/memfd:cuda-ipc-cache (deleted)")).count()
@@ -57,14 +57,14 @@ impl Holdings {
             }
             contexts.iter().rev().for_each(|&context| cu!(cuCtxPushCurrent_v2(context)));
             cu!(cuThreadExchangeStreamCaptureMode(&mut mode));
-            (fds_but_the_pulse(), contexts, mode)
+            (count_fds(), contexts, mode)
         });
         Self { resources: process.controls().resources(), fds, contexts, capture_mode }
     }
 
     /// Some of the letting go follows the answer, on the library's threads.
     #[track_caller]
-    fn come_back(&self, process: &Process, after: &str) {
+    fn assert_restored(&self, process: &Process, after: &str) {
         let start = std::time::Instant::now();
         let mut now = Self::of(process);
         assert_eq!(
@@ -83,7 +83,7 @@ impl Holdings {
 
 /// Fails each of the calls that `victim` makes during `attempt`: first on a thread with no context,
 /// then on one with another device's. `undo` checks and drops what a good attempt has made.
-fn sweep<T>(victim: &Process, attempt: impl Fn() -> Attempt<T>, undo: impl Fn(T)) {
+fn fail_each_call<T>(victim: &Process, attempt: impl Fn() -> Attempt<T>, undo: impl Fn(T)) {
     let controls = victim.controls();
     controls.record(true);
     undo(attempt().unwrap());
@@ -113,9 +113,9 @@ fn sweep<T>(victim: &Process, attempt: impl Fn() -> Attempt<T>, undo: impl Fn(T)
                 assert!(victim.logs().last().unwrap().starts_with("WARN cannot release a VMM"));
                 before.resources.vmm_handles += 1;
             }
-            before.come_back(victim, &format!("call {n}, {call}, gave {code}"));
+            before.assert_restored(victim, &format!("call {n}, {call}, gave {code}"));
             undo(attempt().unwrap());
-            before.come_back(victim, &format!("the retry after call {n}, {call}"));
+            before.assert_restored(victim, &format!("the retry after call {n}, {call}"));
         }
         assert_ne!(errors, 0);
         victim.run((), |()| std::mem::forget(InContext::of(1)));
@@ -157,7 +157,7 @@ fn a_failed_import_leaves_nothing(kind: Kind) {
     let (exporter, importer) = world.pair();
     let (key, revoke) = share(&exporter, allocate(&exporter, kind));
     let undo = |()| importer.run(key.clone(), |key| read_and_close(&key));
-    sweep(&importer, || map(&importer, &key), undo);
+    fail_each_call(&importer, || map(&importer, &key), undo);
     revoke();
 }
 
@@ -166,7 +166,7 @@ fn a_failed_import_of_a_movers_handles_leaves_nothing(kind: Kind) {
     let (exporter, importer) = world.pair();
     let memory = exporter.run(kind, |kind| Memory::new(kind, 0, CHUNK).fill(1));
     let key = carry(&world, (&exporter, &importer), memory, true);
-    sweep(
+    fail_each_call(
         &importer,
         || importer.run(key, |key| cache().map(&key.get(), 0).map(drop).map_err(|e| e.to_string())),
         |()| importer.run(key, |key| read_and_close(&key.get())),
@@ -181,7 +181,7 @@ fn a_failed_register_leaves_nothing(kind: Kind) {
         let attempt = || {
             exporter.run(memory, |m| register(m.ptr, m.len).map(hold).map_err(|e| e.to_string()))
         };
-        sweep(&exporter, attempt, |registration| exporter.release(registration));
+        fail_each_call(&exporter, attempt, |registration| exporter.release(registration));
         exporter.run(memory, |memory| {
             memory.free();
             assert_eq!(cuda_ipc_cache::collect().unwrap(), 0, "a registration is left");
@@ -194,7 +194,7 @@ fn a_failed_grant_leaves_nothing(kind: Kind) {
     let (exporter, importer) = world.pair();
     let (key, revoke) = share(&exporter, allocate(&exporter, kind));
     let undo = |()| importer.run(key.clone(), |key| read_and_close(&key));
-    sweep(&exporter, || map(&importer, &key), undo);
+    fail_each_call(&exporter, || map(&importer, &key), undo);
     assert_eq!(without_contexts(importer.controls().resources()), Resources::default());
     revoke();
 }
@@ -204,7 +204,7 @@ fn a_failed_portable_key_leaves_nothing(kind: Kind) {
     let (exporter, importer) = world.pair();
     let memory = allocate(&exporter, kind);
     let registration = exporter.run(memory, |m| hold(register(m.ptr, m.len).unwrap()));
-    sweep(
+    fail_each_call(
         &exporter,
         || {
             exporter.run(registration, |r| {
@@ -221,7 +221,9 @@ fn a_failed_buffer_leaves_nothing(kind: Kind) {
     let attempt = || {
         host.run(kind, |k| SharedBuffer::with_kind(k, 0, LEN).map(hold).map_err(|e| e.to_string()))
     };
-    sweep(&host, attempt, |buffer| host.run(buffer, |b| b.take().write(0, &[1; LEN]).unwrap()));
+    fail_each_call(&host, attempt, |buffer| {
+        host.run(buffer, |b| b.take().write(0, &[1; LEN]).unwrap())
+    });
 }
 
 fn a_failure_at_any_chunk_leaves_nothing_however_often(kind: Kind) {
@@ -246,7 +248,7 @@ fn a_failure_at_any_chunk_leaves_nothing_however_often(kind: Kind) {
             victim.controls().fail_nth(call, chunk, UNKNOWN);
             assert!(map(&importer, &key).unwrap_err().contains(call));
         }
-        before.iter().for_each(|(process, held)| held.come_back(process, call));
+        before.iter().for_each(|(process, held)| held.assert_restored(process, call));
     }
     map(&importer, &key).unwrap();
     revoke();

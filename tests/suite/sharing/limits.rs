@@ -1,9 +1,9 @@
-//! What a cache keeps, what it evicts, and what it reports.
+//! What a cache keeps, and what it evicts.
 
 use cuda_ipc_cache::{Counts, Kind, Limits, RegionCache, revoke_all};
 use testkit::{
-    MIB, PATIENCE, Process, Shared, Test, World, cache, eventually, heap_growth, hold, is_real,
-    tests,
+    MIB, PATIENCE, Process, Shared, Test, World, cache, close_call, eventually, heap_growth, hold,
+    is_real, open_call, tests,
 };
 
 use super::steps::*;
@@ -19,7 +19,6 @@ pub fn tests() -> Vec<Test> {
         out_of_memory_evicts_and_tries_again: Kind::ALL,
         out_of_memory_is_reported_once_nothing_is_idle: Kind::ALL,
         separate_caches_share_one_import: Kind::ALL,
-        statistics_tell_each_peer_and_kind_apart,
         host_memory_returns_when_entries_and_registrations_go,
     ]
 }
@@ -89,7 +88,7 @@ fn a_limit_of_zero_keeps_nothing_idle(kind: Kind) {
         }
     });
     if !is_real() {
-        assert_eq!(importer.controls().count(open_and_close(kind).1), 4);
+        assert_eq!(importer.controls().count(close_call(kind)), 4);
     }
 }
 
@@ -116,7 +115,7 @@ fn out_of_memory_evicts_and_tries_again(kind: Kind) {
         }
         _ => &["cuMemPoolImportFromShareableHandle", "cuMemPoolSetAccess"],
     };
-    for call in calls.iter().chain([&open_and_close(kind).0]) {
+    for call in calls.iter().chain([&open_call(kind)]) {
         let world = simulated("");
         let (exporter, importer) = world.pair();
         let [a, b] = share(&exporter, kind);
@@ -145,7 +144,7 @@ fn out_of_memory_is_reported_once_nothing_is_idle(kind: Kind) {
         hold(cache)
     });
 
-    importer.controls().fail_from(open_and_close(kind).0, 1, OUT_OF_MEMORY);
+    importer.controls().fail_from(open_call(kind), 1, OUT_OF_MEMORY);
     assert_eq!(importer.fails_to_map(&new.key).0, "OutOfMemory");
     importer.run((leased, lease, other_cache), |(leased, lease, other_cache)| {
         assert_eq!((totals(cache()).regions, totals(&other_cache.get()).regions), (1, 0));
@@ -171,46 +170,10 @@ fn separate_caches_share_one_import(kind: Kind) {
         });
         importer.eventually_maps_nothing();
         if !is_real() {
-            let (open, close) = open_and_close(kind);
+            let (open, close) = (open_call(kind), close_call(kind));
             assert_eq!([open, close].map(|call| importer.controls().count(call)), [1, 1]);
         }
     });
-}
-
-fn statistics_tell_each_peer_and_kind_apart() {
-    let world = World::new();
-    let (exporter, importer) = world.pair();
-    let other_exporter = world.spawn("other exporter");
-    let [leased, revoked] = share(&exporter, Kind::Legacy);
-    let (vmm, other) = (exporter.share(Kind::VmmFd, LEN), other_exporter.share(Kind::Legacy, LEN));
-    [&leased, &leased, &revoked, &vmm, &other].into_iter().for_each(|one| importer.read(one));
-    importer.lease(&leased);
-    exporter.revoke_and_free(&revoked);
-    importer.fails_to_map(&revoked.key);
-
-    importer.run([leased.key, vmm.key, other.key], |[leased, vmm, other]| {
-        let figures = |c: Counts| {
-            let (bytes, leased_bytes) = (c.bytes / LEN as u64, c.leased_bytes / LEN as u64);
-            let now = [c.regions, bytes, c.leased_regions, leased_bytes];
-            (now, [c.hits, c.misses, c.opens, c.evictions, c.revocations])
-        };
-        let row = |key: &testkit::Key| {
-            let mut rows = cache().stats().unwrap().peers.into_iter();
-            let row = rows.find(|row| (row.exporter, row.kind) == (key.exporter(), key.kind()));
-            figures(row.unwrap().counts)
-        };
-        assert_eq!(cache().stats().unwrap().peers.len(), 3);
-        assert_eq!(row(&leased), ([1, 1, 1, 1], [2, 3, 2, 0, 1]));
-        assert_eq!([row(&vmm), row(&other)], [([1, 1, 0, 0], [0, 1, 1, 0, 0]); 2]);
-        assert_eq!(figures(totals(cache())), ([3, 3, 1, 1], [2, 5, 4, 0, 1]));
-        assert!(!totals(cache()).open_time.is_zero());
-
-        let left = cache().trim().unwrap();
-        assert_eq!((left.closed, left.leased_regions, left.leased_bytes), (2, 1, LEN as u64));
-        assert_eq!(row(&vmm), ([0; 4], [0, 1, 1, 1, 0]));
-    });
-    exporter.kill();
-    eventually("the death is counted", || importer.run((), |()| totals(cache()).revocations) == 2);
 }
 
 fn host_memory_returns_when_entries_and_registrations_go() {

@@ -1,9 +1,10 @@
 //! Memory that cannot be shared, and keys that claim too much.
 
-use cuda_ipc_cache::{Error, ErrorKind, Kind, RemoteKey, Unshareable};
+use cuda_ipc_cache::{Error, ErrorKind, Kind, Unshareable};
 use testkit::{InContext, Key, MIB, Memory, Test, World, cache, cu, tests};
 
 use super::steps::*;
+use crate::forged::{ADDRESS, LENGTH, forge};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -12,7 +13,6 @@ pub fn tests() -> Vec<Test> {
         an_unleased_mapping_of_a_peers_memory_is_refused: BY_ADDRESS,
         a_range_must_be_inside_its_allocation: Kind::ALL,
         a_key_that_claims_more_than_was_registered_gives_no_pointer: Kind::ALL,
-        a_key_with_a_wrong_secret_is_denied: Kind::ALL,
     ]
 }
 
@@ -86,19 +86,12 @@ fn a_range_must_be_inside_its_allocation(kind: Kind) {
     });
 }
 
-const SERIAL: usize = 24;
-const SECRET: usize = 32;
-const ADDRESS: usize = 48;
-const LENGTH: usize = 56;
-
-/// `key` with one word changed, and a checksum to match.
-fn altered(key: &Key, at: usize, change: impl Fn(u64) -> u64) -> Key {
-    let mut bytes = key.to_bytes();
-    let (covered, checksum) = bytes.split_last_chunk_mut().unwrap();
-    let word = covered[at..].first_chunk_mut().unwrap();
-    *word = change(u64::from_le_bytes(*word)).to_le_bytes();
-    *checksum = xxhash_rust::xxh3::xxh3_64(covered).to_le_bytes();
-    Key(RemoteKey::from_bytes(&bytes).unwrap())
+/// `key` with one word changed.
+fn altered(key: &Key, field: std::ops::Range<usize>, change: impl Fn(u64) -> u64) -> Key {
+    forge(key, |bytes| {
+        let word = bytes[field].first_chunk_mut().unwrap();
+        *word = change(u64::from_le_bytes(*word)).to_le_bytes();
+    })
 }
 
 fn a_key_that_claims_more_than_was_registered_gives_no_pointer(kind: Kind) {
@@ -119,21 +112,4 @@ fn a_key_that_claims_more_than_was_registered_gives_no_pointer(kind: Kind) {
         assert_eq!(importer.run((), |()| cache().trim().unwrap().closed), 1);
     }
     importer.eventually_maps_nothing();
-}
-
-fn a_key_with_a_wrong_secret_is_denied(kind: Kind) {
-    let world = World::new();
-    let (exporter, importer) = world.pair();
-    let (shared, other) = (exporter.share(kind, MIB), exporter.share(kind, MIB));
-    let borrowed_secret = altered(&shared.key, SERIAL, |_| other.key.id().serial);
-    assert_eq!(importer.fails_to_map(&borrowed_secret).0, "Denied");
-
-    // Before the true key is cached, and after.
-    for _ in 0..2 {
-        for at in [SECRET, SECRET + 8] {
-            let guess = altered(&shared.key, at, |word| word ^ 1 << 40);
-            assert_eq!(importer.fails_to_map(&guess).0, "Denied");
-        }
-        importer.read(&shared);
-    }
 }

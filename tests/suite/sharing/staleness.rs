@@ -3,7 +3,9 @@
 use std::process::Command;
 
 use cuda_ipc_cache::Kind;
-use testkit::{MIB, Process, Shared, Test, World, eventually, is_real, skip, tests};
+use testkit::{
+    MIB, Process, Shared, Test, World, close_call, eventually, is_real, open_call, skip, tests,
+};
 
 use super::steps::*;
 
@@ -53,7 +55,7 @@ fn memory_allocated_across_two_freed_ones_shows_its_own_bytes(kind: Kind) {
 fn the_new_open_waits_until_the_stale_import_has_closed(kind: Kind) {
     on_each_side(CONFUSIONS, |world| {
         let (exporter, importer) = recorded_pair(world);
-        let (controls, (open, close)) = (importer.controls(), open_and_close(kind));
+        let (controls, open, close) = (importer.controls(), open_call(kind), close_call(kind));
         let old = exporter.share(kind, 2 * MIB);
         importer.read(&old);
 

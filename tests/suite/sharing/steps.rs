@@ -3,7 +3,7 @@
 use cuda_ipc_cache::{Counts, Kind, Limits, Mapping, RegionCache, Registration, RemoteKey, Result};
 pub use testkit::VMM;
 use testkit::sim::Resources;
-use testkit::{Key, Memory, Process, Shared, World, cache, cu, is_real};
+use testkit::{Key, Memory, Process, Shared, World, cache, cu, is_real, open_call};
 
 /// The kinds that the driver knows by their address in the exporter.
 pub const BY_ADDRESS: [Kind; 3] = [Kind::Legacy, Kind::PoolFd, Kind::PoolFabric];
@@ -40,21 +40,12 @@ pub fn recorded_pair(world: &World) -> (Process, Process) {
     (exporter, importer)
 }
 
-/// The calls that open and close an import of one chunk.
-pub fn open_and_close(kind: Kind) -> (&'static str, &'static str) {
-    match kind {
-        Kind::Legacy => ("cuIpcOpenMemHandle_v2", "cuIpcCloseMemHandle"),
-        Kind::VmmFd | Kind::VmmFabric => ("cuMemMap", "cuMemUnmap"),
-        Kind::PoolFd | Kind::PoolFabric => ("cuMemPoolImportPointer", "cuMemFree_v2"),
-    }
-}
-
 /// Checks the global cache's own count, and on the simulator the driver's.
 #[track_caller]
 pub fn assert_opens(importer: &Process, kind: Kind, opens: u64) {
     assert_eq!(importer.run((), |()| totals(cache()).opens), opens);
     if !is_real() {
-        assert_eq!(importer.controls().count(open_and_close(kind).0), opens);
+        assert_eq!(importer.controls().count(open_call(kind)), opens);
     }
 }
 

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use cuda_ipc_cache::{Error, Kind, SharedBuffer};
 use testkit::{
-    InContext, Memory, Shared, Test, World, cache, cu, eventually, hold, is_real, tests,
+    InContext, Memory, Shared, Test, World, cache, close_call, cu, eventually, hold, is_real,
+    open_call, tests,
 };
 
 use super::steps::*;
@@ -41,7 +42,7 @@ fn threads_that_map_and_release_in_a_loop_have_one_import_at_a_time(kind: Kind) 
         });
         importer.eventually_maps_nothing();
         if !is_real() {
-            let (open, close) = open_and_close(kind);
+            let (open, close) = (open_call(kind), close_call(kind));
             let calls = importer.controls().calls().into_iter().map(|call| call.symbol);
             let calls: Vec<_> = calls.filter(|symbol| [open, close].contains(symbol)).collect();
             assert!(!calls.is_empty() && calls.chunks(2).all(|pair| pair == [open, close]));
@@ -95,7 +96,7 @@ fn a_context_of_the_hosts_own_stays_current(kind: Kind) {
 fn a_slow_open_holds_up_neither_hits_nor_other_misses(kind: Kind) {
     let world = simulated("");
     let (exporter, importer) = world.pair();
-    let (controls, open) = (importer.controls(), open_and_close(kind).0);
+    let (controls, open) = (importer.controls(), open_call(kind));
     let [cached, slow, also_slow] = [(); 3].map(|()| exporter.share(kind, LEN));
     importer.read(&cached);
 
@@ -117,7 +118,7 @@ fn a_slow_open_holds_up_neither_hits_nor_other_misses(kind: Kind) {
 fn hits_carry_on_while_the_driver_holds_its_one_lock(kind: Kind) {
     let world = simulated("one_lock");
     let (exporter, importer) = world.pair();
-    let (controls, open) = (importer.controls(), open_and_close(kind).0);
+    let (controls, open) = (importer.controls(), open_call(kind));
     let [cached, slow] = [(); 2].map(|()| exporter.share(kind, LEN));
     importer.read(&cached);
 
@@ -134,7 +135,7 @@ fn sixteen_threads_that_miss_on_one_key_cause_one_open(kind: Kind) {
     static STARTED: AtomicUsize = AtomicUsize::new(0);
     let world = World::new();
     let (exporter, importer) = recorded_pair(&world);
-    let (shared, open) = (exporter.share(kind, LEN), open_and_close(kind).0);
+    let (shared, open) = (exporter.share(kind, LEN), open_call(kind));
     let controls = (!is_real()).then(|| importer.controls());
 
     controls.inspect(|controls| controls.hang(open));
@@ -157,7 +158,7 @@ fn sixteen_threads_that_miss_on_one_key_cause_one_open(kind: Kind) {
 fn try_map_never_waits_for_the_open(kind: Kind) {
     let world = simulated("");
     let (exporter, importer) = recorded_pair(&world);
-    let (controls, open) = (importer.controls(), open_and_close(kind).0);
+    let (controls, open) = (importer.controls(), open_call(kind));
     let [shared, revoked] = [(); 2].map(|()| exporter.share(kind, LEN));
     exporter.revoke_and_free(&revoked);
     let poll =

@@ -66,7 +66,7 @@ stories! {
     unopened_copies_are_counted_and_cancelled,
     a_share_that_fails_releases_nothing,
     a_key_and_its_address_outlast_sleep,
-    swaps_are_followed_told_or_untold,
+    swaps_are_followed_whether_announced_or_not,
     no_call_writes_through_a_read_only_key,
     blocks_runs_and_pages_land_where_they_should,
     arrays_and_their_pages_are_copied_element_for_element,

@@ -86,57 +86,57 @@ void a_key_and_its_address_outlast_sleep(void) {
 
 static void grow_and_swap(void) {
   start_cuda();
-  uint64_t told = reserve(2), untold = reserve(1);
-  map_chunk(told, 1);
-  map_chunk(untold, 1);
-  cic_registration *r, *elastic = offer(told, 2 * CHUNK, CIC_REGISTER_ELASTIC);
-  offer(untold, CHUNK, CIC_REGISTER_CHECKED);
-  GIVES(INVALID_ARGUMENT, cic_register_with(told, CHUNK, 8, &r));
+  uint64_t grown = reserve(2), swapped = reserve(1);
+  map_chunk(grown, 1);
+  map_chunk(swapped, 1);
+  cic_registration *r, *elastic = offer(grown, 2 * CHUNK, CIC_REGISTER_ELASTIC);
+  offer(swapped, CHUNK, CIC_REGISTER_CHECKED);
+  GIVES(INVALID_ARGUMENT, cic_register_with(grown, CHUNK, 8, &r));
   GIVES(INVALID_ARGUMENT, cic_refresh_all(&(cic_swap){NULL, 0, 1}, 1, 0));
   GIVES(OUT_OF_RANGE, cic_refresh(elastic, CHUNK, 2 * CHUNK));
   meet();
-  map_chunk(told + CHUNK, 2);
+  map_chunk(grown + CHUNK, 2);
   OK(cic_refresh(elastic, CHUNK, CHUNK));
-  swap_chunk(told, 3);
+  swap_chunk(grown, 3);
   OK(cic_refresh_all(&(cic_swap){elastic, 0, CHUNK}, 1, PATIENCE_MS));
-  swap_chunk(untold, 4);
+  swap_chunk(swapped, 4);
   meet();
   meet();
-  swap_chunk(untold, 5);
+  swap_chunk(swapped, 5);
   meet();
   meet();
 }
 
-void swaps_are_followed_told_or_untold(void) {
+void swaps_are_followed_whether_announced_or_not(void) {
   start_peer(grow_and_swap);
   uint64_t local = start_importer();
   cic_key *elastic = hear_key(), *checked = hear_key();
   cic_transfer *of_hole = prepare_read(elastic, CHUNK, local), *t = prepare_read(checked, 0, local);
-  cic_mapping told, untold;
+  cic_mapping grown, swapped;
   cic_key_info info;
   bool is_checked, needs_check;
-  OK(cic_map(elastic, 0, &told));
-  OK(cic_map(checked, 0, &untold));
+  OK(cic_map(elastic, 0, &grown));
+  OK(cic_map(checked, 0, &swapped));
   OK(cic_key_describe(checked, &info));
   OK(cic_transfer_is_checked(t, &is_checked));
-  OK(cic_mapping_needs_check(&untold, &needs_check));
+  OK(cic_mapping_needs_check(&swapped, &needs_check));
   CHECK(info.checked && is_checked && needs_check);
   GIVES(SUSPENDED, cic_transfer_post(of_hole, CIC_NO_STREAM));
   meet();
   meet();
-  CHECK(byte_at(told.ptr) == 3 && byte_at(told.ptr + CHUNK) == 2 && fetch(of_hole, local) == 2);
+  CHECK(byte_at(grown.ptr) == 3 && byte_at(grown.ptr + CHUNK) == 2 && fetch(of_hole, local) == 2);
   await_event(CIC_EVENT_PAGES_CHANGED);
-  CHECK(byte_at(untold.ptr) == 1);
-  OK(cic_mapping_check_pages(&untold, 0, 1, PATIENCE_MS));
-  CHECK(byte_at(untold.ptr) == 4);
+  CHECK(byte_at(swapped.ptr) == 1);
+  OK(cic_mapping_check_pages(&swapped, 0, 1, PATIENCE_MS));
+  CHECK(byte_at(swapped.ptr) == 4);
   meet();
   meet();
   cic_post now = {.after_stream = CIC_NO_STREAM};
   OK(cic_transfer_post_within(t, &now, PATIENCE_MS));
   OK(cic_transfer_wait(t, PATIENCE_MS));
   CHECK(byte_at(local) == 5);
-  cic_unmap(&told);
-  cic_unmap(&untold);
+  cic_unmap(&grown);
+  cic_unmap(&swapped);
   meet();
   join_peer();
 }

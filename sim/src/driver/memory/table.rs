@@ -86,13 +86,13 @@ pub struct Region {
     /// Zero in a region that is not in use, such as the one that empty entries name.
     end: AtomicU64,
     access: AtomicU32,
-    /// The number of [`Pin`]s.
+    /// The number of [`RegionPin`]s.
     busy: AtomicU32,
     pub facts: AtomicFacts,
 }
 
 /// Marks a region as used by queued or running work.
-pub struct Pin {
+pub struct RegionPin {
     pub region: &'static Region,
     pub buffer_id: u64,
 }
@@ -137,19 +137,19 @@ impl Region {
         self.busy.load(SeqCst) != 0
     }
 
-    pub fn pin(&'static self, buffer_id: u64) -> Pin {
+    pub fn pin(&'static self, buffer_id: u64) -> RegionPin {
         self.busy.fetch_add(1, SeqCst);
-        Pin { region: self, buffer_id }
+        RegionPin { region: self, buffer_id }
     }
 }
 
-impl Pin {
+impl RegionPin {
     pub fn is_mapped(&self) -> bool {
         self.region.facts.buffer_id.load(SeqCst) == self.buffer_id
     }
 }
 
-impl Drop for Pin {
+impl Drop for RegionPin {
     fn drop(&mut self) {
         self.region.busy.fetch_sub(1, SeqCst);
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::graph::Replay;
 use super::queue::Op;
-use super::span::{Pins, Span};
+use super::span::{RegionPins, Span};
 use super::stream::{LEGACY, StreamRef};
 use crate::abi::{INVALID_VALUE, Outcome, require};
 use crate::driver::Driver;
@@ -29,7 +29,7 @@ pub struct Engine {
 #[derive(Default)]
 pub struct Plan {
     pieces: Vec<Piece>,
-    pins: Pins,
+    pins: RegionPins,
     /// Copies of pageable sources, which the caller may reuse once the call returns.
     staged: Vec<Vec<u8>>,
     writes_pageable: bool,

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::queue::Op;
-use super::span::Pins;
+use super::span::RegionPins;
 use crate::abi::{
     ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_PTX, INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED, Outcome,
     Ptr, require,
 };
 use crate::driver::Driver;
 use crate::driver::context::Context;
-use crate::driver::memory::table::{Access, Facts, Pin, kind};
+use crate::driver::memory::table::{Access, Facts, RegionPin, kind};
 use crate::ptx;
 use crate::sys::locked;
 
@@ -90,7 +90,7 @@ struct View {
     driver: &'static Driver,
     context: &'static Context,
     /// The regions touched so far, by buffer id.
-    touched: HashMap<u64, Pin>,
+    touched: HashMap<u64, RegionPin>,
     /// A kernel mostly alternates between a table, a source and a destination.
     /// Each comes with whether the kernel may write there.
     recent: [(Facts, bool); 4],
@@ -176,7 +176,7 @@ pub fn launch(
     let values = values.collect::<Outcome<Vec<_>>>()?;
 
     // What a queued kernel will use can only be guessed: whatever its parameters point at.
-    let mut pins = Pins::default();
+    let mut pins = RegionPins::default();
     let words =
         values.iter().flat_map(|value| value.as_chunks().0).map(|&word| u64::from_ne_bytes(word));
     words

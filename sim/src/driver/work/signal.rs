@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::copy::Engine;
 use super::queue::Op;
-use super::span::Pins;
+use super::span::RegionPins;
 use super::stream::StreamRef;
 use crate::abi::{HostFn, INVALID_VALUE, Outcome, StreamCallback, require};
 use crate::driver::Driver;
@@ -44,9 +44,10 @@ pub fn callback(
 }
 
 /// The CPU address of an aligned `T`, and the pin that keeps it there.
-fn word<T>(driver: &'static Driver, address: u64, need: Access) -> Outcome<(u64, Pins)> {
+fn word<T>(driver: &'static Driver, address: u64, need: Access) -> Outcome<(u64, RegionPins)> {
     require(address.is_multiple_of(size_of::<T>() as u64), INVALID_VALUE)?;
-    let (span, mut pins) = (driver.span(address, size_of::<T>() as u64, need)?, Pins::default());
+    let (span, mut pins) =
+        (driver.span(address, size_of::<T>() as u64, need)?, RegionPins::default());
     require(span.region.is_some_and(|(_, facts)| facts.kind != kind::MANAGED), INVALID_VALUE)?;
     pins.add_span(&span);
     Ok((span.bytes, pins))

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::abi::{ILLEGAL_ADDRESS, INVALID_VALUE, Outcome, require};
 use crate::driver::Driver;
-use crate::driver::memory::table::{Access, Facts, Pin, Region};
+use crate::driver::memory::table::{Access, Facts, Region, RegionPin};
 
 /// The first stretch of a range that is contiguous for the CPU.
 pub struct Span {
@@ -16,7 +16,7 @@ pub struct Span {
 
 /// The regions that one piece of queued work uses.
 #[derive(Default)]
-pub struct Pins(Vec<Pin>);
+pub struct RegionPins(Vec<RegionPin>);
 
 impl Driver {
     /// Fails, with a violation, if the range leaves its allocation or its first stretch is not
@@ -60,7 +60,7 @@ impl Driver {
     }
 }
 
-impl Pins {
+impl RegionPins {
     pub fn add(&mut self, region: &'static Region, facts: &Facts) {
         // Blocks come in runs over few regions, so the latest pins catch most repeats.
         if !self.0.iter().rev().take(4).any(|pin| pin.buffer_id == facts.buffer_id) {

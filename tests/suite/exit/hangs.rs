@@ -3,21 +3,11 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use cuda_ipc_cache::Kind;
 use cuda_ipc_cache::watchdog::{self, Progress};
 use testkit::{Held, Process, Spawn, World, eventually, hold};
 
 /// Long enough that no healthy call reaches it on a loaded machine.
 pub const HARD: Duration = Duration::from_millis(1500);
-
-/// The call in which an import of this kind gets its memory.
-pub fn open_call(kind: Kind) -> &'static str {
-    match kind {
-        Kind::Legacy => "cuIpcOpenMemHandle_v2",
-        Kind::VmmFd | Kind::VmmFabric => "cuMemMap",
-        Kind::PoolFd | Kind::PoolFabric => "cuMemPoolImportPointer",
-    }
-}
 
 /// A process whose waits only a watchdog can end.
 pub fn patient<'a>(world: &'a World, name: &str) -> Spawn<'a> {
