@@ -39,6 +39,14 @@ pub struct DriverIdentity {
     pub handle: [u64; 2],
 }
 
+impl DriverIdentity {
+    /// The names of the address space that its range lies in. All copies of the library in the exporter's
+    /// process have the owner in common, but an unwatched key tells only its own copy.
+    fn spaces(&self, id: &ImportId) -> impl Iterator<Item = PeerId> + use<> {
+        [id.exporter].into_iter().chain((self.owner != id.exporter).then_some(self.owner))
+    }
+}
+
 pub struct Import<M> {
     /// `None` while opening or closing.
     memory: Option<Arc<M>>,
@@ -62,8 +70,9 @@ pub struct Import<M> {
 
 pub struct Imports<M> {
     pub all: HashMap<ImportId, Import<M>>,
-    /// The end of each range, by exporter, scope and base. The ranges do not overlap.
-    by_range: BTreeMap<(PeerId, u64, u64), (u64, ImportId)>,
+    /// The end of each range, by [address space](DriverIdentity::spaces), scope, base and exporter. The
+    /// ranges of unlike allocations do not overlap.
+    by_range: BTreeMap<(PeerId, u64, u64, PeerId), (u64, ImportId)>,
     by_handle: HashMap<(u64, [u64; 2]), SmallVec<[ImportId; 1]>>,
     /// Those whose exporter has died, by its pid.
     by_dead_pid: HashMap<u32, HashSet<ImportId>>,
@@ -153,10 +162,10 @@ impl<M> Imports<M> {
         id: ImportId,
         identity: Option<DriverIdentity>,
     ) -> ImportRef<M, G> {
-        if let Some(DriverIdentity { base, len, handle, .. }) = identity {
+        if let Some(identity @ DriverIdentity { base, len, handle, .. }) = identity {
             self.by_handle.entry((id.scope, handle)).or_default().push(id);
-            if len > 0 {
-                self.by_range.insert((id.exporter, id.scope, base), (base + len, id));
+            for space in identity.spaces(&id).filter(|_| len > 0) {
+                self.by_range.insert((space, id.scope, base, id.exporter), (base + len, id));
             }
         }
         let import = Import {
@@ -183,14 +192,15 @@ impl<M> Imports<M> {
         {
             self.displaceable.remove(&at);
         }
-        let Some(DriverIdentity { base, len, pid, handle, .. }) = import.identity else { return };
+        let Some(identity) = import.identity else { return };
+        let DriverIdentity { base, len, pid, handle, .. } = identity;
         let with_handle = self.by_handle.entry((id.scope, handle)).or_default();
         with_handle.retain(|other| other != id);
         if with_handle.is_empty() {
             remove_and_shrink(&mut self.by_handle, &(id.scope, handle));
         }
-        if len > 0 {
-            self.by_range.remove(&(id.exporter, id.scope, base));
+        for space in identity.spaces(id).filter(|_| len > 0) {
+            self.by_range.remove(&(space, id.scope, base, id.exporter));
         }
         if self.by_dead_pid.get_mut(&pid).is_some_and(|ids| ids.remove(id) && ids.is_empty()) {
             self.by_dead_pid.remove(&pid);
@@ -206,10 +216,11 @@ impl<M> Imports<M> {
     /// The other imports that must be closed before this one is opened.
     pub fn in_the_way(&self, id: &ImportId, new: &DriverIdentity) -> Vec<ImportId> {
         let end = new.base + new.len;
-        let before_end =
-            self.by_range.range((id.exporter, id.scope, 0)..(id.exporter, id.scope, end));
-        let overlapped =
-            before_end.rev().map(|(_, old)| old).take_while(|(end, _)| *end > new.base);
+        let overlapped = new.spaces(id).flat_map(|space| {
+            let at = |base| (space, id.scope, base, PeerId::NONE);
+            let before_end = self.by_range.range(at(0)..at(end));
+            before_end.rev().map(|(_, old)| old).take_while(|(end, _)| *end > new.base)
+        });
         let of_same_pid = self.by_dead_pid.get(&new.pid).into_iter().flatten().filter(|old| {
             let overlaps = |old: DriverIdentity| old.base < end && new.base < old.base + old.len;
             old.scope == id.scope && self.all[*old].identity.is_some_and(overlaps)

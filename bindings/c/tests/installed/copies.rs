@@ -45,6 +45,7 @@ fn a_stale_mapping_of_one_copy_never_gives_another_old_memory() {
     {
         story("a_stale_mapping_of_one_copy_never_gives_another_old_memory", settings).quietly();
         story("an_idle_stale_mapping_of_one_copy_is_closed_for_another", settings).quietly();
+        story("a_key_of_one_copy_never_shows_memory_that_another_had_exported", settings).quietly();
     }
 }
 

@@ -248,6 +248,39 @@ void two_copies_export_one_allocation(void) {
   }
 }
 
+// Frees with no revocation. The second copy knows nothing of the first's registration.
+static void reuse_one_address_through_two_copies(void) {
+  start_cuda();
+  load(1);
+  uint64_t ptrs[2];
+  for (uint8_t copy = 0; copy < 2; copy++) {
+    cic_registration *r;
+    packed_key key;
+    CU(cuMemAlloc_v2(&ptrs[copy], 2 * MIB));
+    CU(cuMemcpyHtoD_v2(ptrs[copy], &copy, 1));
+    OK(IN(copy, cic_register, ptrs[copy], 2 * MIB, &r));
+    OK(IN(copy, cic_registration_pack, r, key.bytes, sizeof key.bytes, &key.len));
+    tell(key.bytes, key.len);
+    meet();
+    CU(cuMemFree_v2(ptrs[copy]));
+  }
+  CHECK(ptrs[0] == ptrs[1]);
+  meet();
+}
+
+void a_key_of_one_copy_never_shows_memory_that_another_had_exported(void) {
+  start_peer(reuse_one_address_through_two_copies);
+  start_cuda();
+  for (uint8_t copy = 0; copy < 2; copy++) {
+    packed_key key = hear_packed();
+    cic_mapping mapping = map_in(0, &key);
+    CHECK(byte_at(mapping.ptr) == copy);
+    cic_unmap(&mapping);
+    meet();
+  }
+  meet();
+}
+
 void one_copy_makes_room_for_another(void) {
   start_peer(offer_each_kind);
   load(1);
