@@ -1,5 +1,5 @@
 """Two processes share one array. It needs no array library; with PyTorch, the exporter would call
-`cic.register(tensor)` and the importer `torch.from_dlpack(cic.map(key))`."""
+`cic.register(tensor)` and the importer `cic.map(key).to_torch()`."""
 
 import multiprocessing
 

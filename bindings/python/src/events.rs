@@ -29,7 +29,7 @@ impl Events {
         py: Python<'py>,
         timeout: Option<f64>,
     ) -> Result<Option<Bound<'py, PyAny>>> {
-        let event = wait::in_slices(py, args::timeout(timeout)?, |slice| self.0.next(slice))?;
+        let event = wait::interruptibly(py, args::timeout(timeout)?, |slice| self.0.next(slice))?;
         Ok(event.map(|event| record(py, &event)).transpose()?)
     }
 

@@ -49,7 +49,7 @@ pub fn send(work: impl FnOnce(Python) + Send + 'static) {
     ARRIVED.notify_one();
 }
 
-/// Hears when the jobs that are now queued have run. `None` if this thread cannot wait for that.
+/// Gets a message when the jobs that are now queued have run. `None` if this thread cannot wait for that.
 pub fn after_queued_jobs() -> Option<Receiver<()>> {
     if IS_DAEMON.get() || interpreter::is_exiting() || !DAEMON_RUNS.load(Relaxed) {
         return None;

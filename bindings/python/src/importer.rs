@@ -41,7 +41,7 @@ fn map_slowly(py: Python, cache: &Cache, key: &RemoteKey, device: usize) -> Resu
         move |left| cache.map_within(&key, device, left).map(drop)
     };
     let map = |slice| cache.map_within(key, device, slice);
-    wait::checking(py, Duration::MAX, map, check).map(Source::Lease)
+    wait::with_page_check(py, Duration::MAX, map, check).map(Source::Lease)
 }
 
 #[pymethods]

@@ -15,8 +15,10 @@ mod gil_queue;
 mod hang_handler;
 mod importer;
 mod interpreter;
+mod ipc_event;
 mod key;
 mod logging;
+mod mailbox;
 mod memory;
 mod process;
 mod progress;
@@ -26,7 +28,6 @@ mod scripts;
 mod share;
 mod side_work;
 mod signal_mask;
-mod signals;
 mod start;
 mod stream;
 mod transfer;
@@ -46,7 +47,9 @@ mod _native {
         captures::protect_capture,
         events::Events,
         hang_handler::set_hang_handler,
+        ipc_event::IpcEvent,
         key::Key,
+        mailbox::{Mailbox, Notifier},
         memory::{Mapping, Memory, SharedBuffer},
         process::{
             driver_info, forget_device, is_initialized, own_id, processes, settings, shutdown,
@@ -57,7 +60,6 @@ mod _native {
         registration::{Registration, revoke_all},
         share::{PickledCopy, Shared, cancel_unopened, reclaim, share},
         side_work::SideWork,
-        signals::{IpcEvent, Mailbox, Notifier},
         start::init,
         transfer::{LocalPages, Transfer},
         working_set::WorkingSet,

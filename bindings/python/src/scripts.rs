@@ -1,4 +1,4 @@
-//! Calls the package's modules that are written in Python.
+//! Calls the package's modules that are written in Python: `Script::Foreign` is `_foreign.py`, and so on.
 
 use std::sync::OnceLock;
 

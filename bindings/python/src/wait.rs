@@ -28,8 +28,8 @@ pub fn drop_without_gil(value: impl Send) {
     Python::attach(|py| without_gil(py, || drop(value)));
 }
 
-/// Repeats a wait that can be resumed, until it gives something or `timeout` has passed.
-pub fn in_slices<T: Send>(
+/// Repeats a short wait until it gives something or `timeout` has passed, and looks for Ctrl-C in between.
+pub fn interruptibly<T: Send>(
     py: Python,
     timeout: Duration,
     attempt: impl Fn(Duration) -> cuda_ipc_cache::Result<Option<T>> + Sync,
@@ -45,14 +45,14 @@ pub fn in_slices<T: Send>(
     }
 }
 
-/// Like [`in_slices`], for a wait that reports its timeout as an error.
+/// Like [`interruptibly`], for a wait that reports its timeout as an error.
 pub fn until_done(
     py: Python,
     timeout: Duration,
     attempt: impl Fn(Duration) -> cuda_ipc_cache::Result<()> + Sync,
 ) -> Result<()> {
     let last = Mutex::new(Ok(()));
-    let done = in_slices(py, timeout, |slice| {
+    let done = interruptibly(py, timeout, |slice| {
         *last.lock() = Err(match attempt(slice) {
             Err(Error::Timeout { what, .. }) => Error::Timeout { what, after: timeout },
             Err(full @ Error::QueueFull { .. }) => full,
@@ -65,10 +65,10 @@ pub fn until_done(
 
 /// Runs a call that may first check a peer's pages, and that does nothing if the check times out.
 ///
-/// A check cannot be resumed. So if one outlasts its slice, a helper thread sits out the delay in what
-/// `check` returns, and the call is then repeated with a longer slice.
+/// A check that times out starts again from nothing. So a slow one is made once on a helper thread, by
+/// the function that `check` returns, and the call is then repeated with a longer limit.
 #[inline]
-pub fn checking<T: Send, C>(
+pub fn with_page_check<T: Send, C>(
     py: Python,
     mut timeout: Duration,
     mut attempt: impl FnMut(Duration) -> cuda_ipc_cache::Result<T> + Send,
@@ -98,7 +98,7 @@ pub fn prefetch<'a>(
     timeout: Duration,
 ) -> Result<()> {
     let prefetch: Mutex<Prefetch> = without_gil(py, || cache.start_prefetch(keys, device)).into();
-    let done = in_slices(py, timeout, |slice| Ok(prefetch.lock().wait(slice)?.then_some(())))?;
+    let done = interruptibly(py, timeout, |slice| Ok(prefetch.lock().wait(slice)?.then_some(())))?;
     Ok(done.ok_or_else(|| prefetch.into_inner().timed_out(timeout))?)
 }
 
@@ -108,7 +108,8 @@ pub fn revocation<'a>(
     start: impl FnOnce() -> cuda_ipc_cache::Result<Revocation<'a>> + Send,
 ) -> Result<()> {
     let revocation = Mutex::new(without_gil(py, start)?);
-    in_slices(py, Duration::MAX, |slice| Ok(revocation.lock().wait(slice)?.then_some(()))).map(drop)
+    interruptibly(py, Duration::MAX, |slice| Ok(revocation.lock().wait(slice)?.then_some(())))
+        .map(drop)
 }
 
 /// For a rare call that cannot be resumed. After Ctrl-C it goes on, and its result is dropped.

@@ -77,6 +77,10 @@ class Peer:
         """
         return self(code, data=bytes(data), kind=kind)
 
+    def register(self, expression):
+        """The key to a new array, which the peer keeps as its `tensor`, with its `registration`."""
+        return self(f"tensor = {expression}; (registration := cic.register(tensor)).key")
+
     def kill(self):
         self.process.kill()
         self.process.join()

@@ -49,13 +49,13 @@ def watch_torch(begin_capture: _BeginCapture) -> bool:
 
 def watch_cupy(begin_capture: _BeginCapture) -> bool:
     cuda: Any = sys.modules.get("cupy.cuda")
-    if not hasattr(cuda, "ExternalStream"):
+    if not hasattr(cuda, "Stream"):
         return False
 
     def itself(stream: Any) -> _Stream:
         device = stream.device_id if stream.device_id >= 0 else cuda.runtime.getDevice()
         return stream.ptr, device, False
 
-    for stream_class in (cuda.Stream, cuda.ExternalStream):
+    for stream_class in filter(None, [cuda.Stream, getattr(cuda, "ExternalStream", None)]):
         _wrap(stream_class, "begin_capture", itself, begin_capture)
     return True

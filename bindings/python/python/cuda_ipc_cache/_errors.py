@@ -113,7 +113,7 @@ class TimeoutError(Error, builtins.TimeoutError):
 
 
 class UnverifiedError(Error):
-    """Revocation cannot vouch for the importers of a portable key."""
+    """A portable key was given out, so `revoke` cannot know that its importers have let go."""
 
 
 class HungError(Error):
@@ -121,7 +121,7 @@ class HungError(Error):
 
 
 class BusyError(Error):
-    """Not now: a transfer is in flight, a mailbox is full, or a storage is still shared."""
+    """Try again later: a transfer is in flight, a mailbox is full, or a storage is in use."""
 
 
 class LimitError(Error, ValueError):

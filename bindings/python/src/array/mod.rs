@@ -3,12 +3,13 @@
 pub mod dlpack;
 pub mod dtype;
 pub mod interface;
+mod kept;
 mod library;
 mod storages;
 mod take;
 mod torch;
 
+pub use self::kept::{KeepAlive, KeptArrays};
 pub use self::library::Library;
-pub use self::storages::Storages;
-pub use self::take::{Array, KeepAlive, Producer};
+pub use self::take::{Array, Producer};
 pub use self::torch::Torch;

@@ -50,6 +50,13 @@ impl Storages {
     }
 
     #[inline]
+    pub fn append(&mut self, mut more: Self) {
+        while let Some(reference) = more.0.pop() {
+            self.0.push(reference);
+        }
+    }
+
+    #[inline]
     pub fn keep(&mut self, storage: Bound<PyAny>) -> PyResult<()> {
         let lock = Lock::take(&storage)?;
         if lock.is_none() {

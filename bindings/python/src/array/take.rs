@@ -7,6 +7,7 @@ use pyo3::types::PyTuple;
 
 use super::dlpack::{self, Description, ExchangeApi};
 use super::interface;
+use super::kept::KeepAlive;
 use super::library::Library;
 use super::storages::Storages;
 use super::torch::Torch;
@@ -18,10 +19,7 @@ use crate::interpreter::ForeignCall;
 use crate::scripts::Script::Foreign;
 use crate::stream::{DeviceStream, Handle, NO_STREAM};
 
-/// Keeps memory allocated. Any thread may drop it.
-pub type KeepAlive = Box<dyn Send + Sync>;
-
-/// Memory of the program's.
+/// An array that the program has passed in, or a range of bytes at a pointer.
 pub struct Array {
     /// The start of the layout's span.
     pub ptr: u64,
@@ -36,7 +34,7 @@ pub struct Array {
 /// Who knows of the work that is queued on an array.
 #[derive(Clone, Copy)]
 pub enum Producer {
-    /// Nobody: it is a pointer, a mapping or a buffer.
+    /// Nobody: it is a pointer, a mapping, a buffer, or an array that never changes.
     Unknown,
     /// Its work is on this library's current stream.
     Known(Library),
@@ -60,12 +58,12 @@ impl Array {
                 let (description, storage) = Torch::import(py)?.describe(object)?;
                 let mut kept = Storages::default();
                 kept.keep(storage)?;
-                Self::new(description, Box::new(kept), Producer::Known(library))
+                Self::new(description, KeepAlive::Storage(kept), Producer::Known(library))
             }
             Some(library @ Library::Cupy) => {
                 // Only its memory is kept, since the array may itself refer to what keeps it.
                 let memory = Owner::new(&object.getattr(intern!(py, "data"))?);
-                let (keep, producer) = (Some(Box::new(memory) as _), Producer::Known(library));
+                let (keep, producer) = (Some(KeepAlive::other(memory)), Producer::Known(library));
                 gil_queue::run_after(py, || {
                     let Self { ptr, layout, device, .. } = Self::by_protocol(object, None)?;
                     Ok(Self { ptr, layout, device, keep, producer })
@@ -75,6 +73,10 @@ impl Array {
                 let mut array = Self::by_protocol(object, stream)?;
                 if Foreign.call(py, "is_jax", (object,))?.is_truthy()? {
                     array.layout = array.layout.with_readonly(true);
+                    // It never changes, so it need not be asked again once `stream` follows it.
+                    if stream.is_some() && matches!(array.producer, Producer::Other(None)) {
+                        array.producer = Producer::Unknown;
+                    }
                 }
                 Ok(array)
             }
@@ -111,24 +113,23 @@ impl Array {
     /// `__cuda_array_interface__`.
     fn by_protocol(object: &Bound<PyAny>, stream: Option<Handle>) -> Result<Self> {
         let (py, owner) = (object.py(), Owner::new(object));
-        let (description, keep, own): (_, KeepAlive, _) = match ExchangeApi::of(&object.get_type())
-        {
+        let (description, keep, own) = match ExchangeApi::of(&object.get_type()) {
             Some(exchange) => {
                 // SAFETY: the table is that of its type.
                 let (description, managed) = unsafe { exchange.take(object) }?;
                 let device = description.device.filter(|_| stream.is_some());
                 let own = device.map(|device| exchange.current_stream(py, device)).transpose()?;
-                (description, Box::new((managed, owner)), own)
+                (description, KeepAlive::other((managed, owner)), own)
             }
             None => {
                 let number = stream.map_or(NO_STREAM, |stream| stream.0 as i64);
                 let offer = Foreign.call(py, "export", (object, number))?;
                 if let Ok(fields) = offer.cast::<PyTuple>() {
                     let (description, own) = interface::read(fields)?;
-                    (description, Box::new(owner), own)
+                    (description, KeepAlive::other(owner), own)
                 } else {
                     let (description, managed) = dlpack::consume(&offer)?;
-                    (description, Box::new((managed, owner)), None)
+                    (description, KeepAlive::other((managed, owner)), None)
                 }
             }
         };

@@ -55,7 +55,7 @@ impl Torch {
         (is_parameter || class == self.tensor_class.as_ptr()).then_some(is_parameter)
     }
 
-    /// Describes a tensor, and gives its storage, which [`Storages`](super::Storages) can keep.
+    /// Describes a tensor, and gives its storage, which [`KeptArrays`](super::KeptArrays) can keep.
     #[inline]
     pub fn describe<'py>(
         &self,

@@ -11,7 +11,7 @@ use pyo3::types::{PyBytes, PyCapsule, PyDict, PyTuple};
 use super::hold::{Hold, Source};
 use super::read_only::is_read_only;
 use crate::args::{self, Size};
-use crate::array::{Array, Library, Producer, dlpack, interface};
+use crate::array::{Array, KeepAlive, Library, Producer, dlpack, interface};
 use crate::errors::{Result, closed};
 use crate::key::Key;
 use crate::stream::{Handle, Stream};
@@ -67,14 +67,14 @@ impl Memory {
         self.with(Arc::clone)
     }
 
-    /// The library knows when its own work on the memory ends, so this does not expose the pointer.
+    /// For the library's own copies. It knows when those end, so the pointer does not count as exposed.
     fn as_array(&self) -> Result<Array> {
         let (layout, device) = (self.layout().clone(), Some(self.device));
         Ok(Array {
             ptr: self.start,
             layout,
             device,
-            keep: Some(Box::new(self.hold()?)),
+            keep: Some(KeepAlive::other(self.hold()?)),
             producer: Producer::Unknown,
         })
     }

@@ -122,7 +122,7 @@ impl Hold {
         }
     }
 
-    /// Ends a lease on which the program may have queued work.
+    /// BothSides a lease on which the program may have queued work.
     fn release_exposed(&mut self, lease: Mapping) {
         // Before the exporter can reuse the addresses.
         self.read_only.take();

@@ -49,7 +49,7 @@ impl Memory {
         let size = size.unwrap_or((whole as usize).saturating_sub(offset));
         let part = self.part(strided.is_some(), (offset, size))?;
         Ok(PyBytes::new_with(py, size, |bytes| {
-            Ok(self.checking(py, part, Duration::MAX, |source, slice| {
+            Ok(self.with_page_check(py, part, Duration::MAX, |source, slice| {
                 match (source, &strided) {
                     (Source::Nothing, _) => Ok(()),
                     (Source::Lease(lease), None) => lease.read_within(offset, bytes, slice),
@@ -69,7 +69,7 @@ impl Memory {
         }
         let strided = self.strided(offset)?;
         let part = self.part(strided.is_some(), (offset, data.len()))?;
-        self.checking(py, part, Duration::MAX, |source, slice| match (source, &strided) {
+        self.with_page_check(py, part, Duration::MAX, |source, slice| match (source, &strided) {
             (Source::Nothing, _) => Ok(()),
             (Source::Lease(lease), None) => lease.write_within(offset, data, slice),
             (Source::Buffer(buffer), None) => buffer.write(offset, data),
@@ -83,10 +83,10 @@ impl Memory {
     /// Makes a part show the pages that its exporter has now.
     pub(super) fn check_part(&self, py: Python, part: Part, timeout: Duration) -> Result<()> {
         let part = self.part(false, part)?;
-        self.checking(py, part, timeout, |source, slice| self.check(source, part, slice))
+        self.with_page_check(py, part, timeout, |source, slice| self.check(source, part, slice))
     }
 
-    /// For a mapping that is the local side of a transfer. Its holes are left to whoever touches them.
+    /// For a mapping that is the local side of a transfer. A hole is an error only for the copy that touches it.
     pub fn check_mapped_pages(&self, py: Python) -> Result<()> {
         if !self.key.get().memory().is_some_and(|key| key.is_checked()) {
             return Ok(());
@@ -97,7 +97,7 @@ impl Memory {
         }
     }
 
-    fn checking(
+    fn with_page_check(
         &self,
         py: Python,
         part: Part,
@@ -109,7 +109,8 @@ impl Memory {
             let (hold, key, device) = (hold.clone(), self.key.get().0.clone(), self.device);
             move |left| check(&hold.source, (&key, device), part, left)
         };
-        let outcome = wait::checking(py, timeout, |slice| attempt(&hold.source, slice), slow_check);
+        let outcome =
+            wait::with_page_check(py, timeout, |slice| attempt(&hold.source, slice), slow_check);
         super::base::drop_hold(Some(hold));
         outcome
     }

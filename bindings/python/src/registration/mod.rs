@@ -28,14 +28,14 @@ pub struct Registration {
     #[pyo3(get)]
     key: Py<Key>,
     keeps_memory: bool,
-    /// The program has called `revoke`, and so has heard how that went.
+    /// The program has called `revoke` and seen its outcome, so a drop need not wait again.
     was_revoked: AtomicBool,
 }
 
 /// Closes a registration when it is dropped, so that importers may keep its allocation mapped.
-struct Closing(Option<Arc<cuda_ipc_cache::Registration>>);
+struct CloseOnDrop(Option<Arc<cuda_ipc_cache::Registration>>);
 
-impl Drop for Closing {
+impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         // It has an owner, so closing cannot fail.
         let _ = self.0.take().and_then(Arc::into_inner).map(|registration| registration.close());
@@ -88,7 +88,7 @@ impl Registration {
     fn end(&self) {
         let inner = self.inner.lock().take();
         if let Some(inner) = inner {
-            wait::drop_without_gil(Closing(Some(inner)));
+            wait::drop_without_gil(CloseOnDrop(Some(inner)));
         }
     }
 }

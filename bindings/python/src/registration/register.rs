@@ -81,13 +81,14 @@ pub fn register(
         let mut registration = match (readonly, layout.is_readonly()) {
             (false, false) => register(options),
             (true, _) => register(options.read_only()),
-            // For another process's memory, only the layout can say so.
+            // The core refuses this for another process's memory. The key's layout still says read-only.
             (false, true) => register(options.read_only()).or_else(|error| match error {
                 Error::InvalidArgument(_) => register(options),
                 other => Err(other),
             }),
         }?;
-        // Even with nothing to keep, since the binding does the long wait itself, where Ctrl-C ends it.
+        // With an owner, even an empty one, the core's drop does not wait. `Registration` does that wait
+        // itself, so that Ctrl-C can end it.
         registration.keep_alive(keep);
         if allocator_caches {
             registration.assume_caching_allocator();

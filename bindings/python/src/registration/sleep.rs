@@ -14,7 +14,7 @@ use crate::{start, wait};
 /// The core's registrations, each with its position in the caller's list. Empty arrays have none.
 type Live<'a> = Vec<(usize, &'a cuda_ipc_cache::Registration)>;
 
-fn tell<'r>(
+fn announce<'r>(
     py: Python,
     registrations: impl ExactSizeIterator<Item = &'r Registration>,
     timeout: Option<f64>,
@@ -31,13 +31,13 @@ fn tell<'r>(
 }
 
 pub fn suspend(py: Python, all: &[&Registration], timeout: Option<f64>) -> Result<()> {
-    tell(py, all.iter().copied(), timeout, |live, timeout| {
+    announce(py, all.iter().copied(), timeout, |live, timeout| {
         Revocation::start_suspend(live.into_iter().map(|(_, it)| it), timeout)
     })
 }
 
 pub fn resume(py: Python, all: &[&Registration], timeout: Option<f64>) -> Result<()> {
-    tell(py, all.iter().copied(), timeout, |live, timeout| {
+    announce(py, all.iter().copied(), timeout, |live, timeout| {
         Revocation::start_resume(live.into_iter().map(|(_, it)| it), timeout)
     })
 }
@@ -48,7 +48,7 @@ pub fn refresh(
     swaps: &[(&Registration, usize, usize)],
     timeout: Option<f64>,
 ) -> Result<()> {
-    tell(py, swaps.iter().map(|swap| swap.0), timeout, |live, timeout| {
+    announce(py, swaps.iter().map(|swap| swap.0), timeout, |live, timeout| {
         let swaps = live.into_iter().map(|(at, it)| (it, swaps[at].1, swaps[at].2));
         Revocation::start_refresh(swaps, timeout)
     })

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::by_address::ByAddress;
 use super::note::{Entry, NO_RANGE, Writer, check_limit};
 use super::token::Form;
-use crate::array::{KeepAlive, Library, Producer, Storages, Torch};
+use crate::array::{KeptArrays, Library, Producer, Torch};
 use crate::errors::{Result, invalid};
 use crate::memory::take_array;
 use crate::scripts::Script::Nests;
@@ -43,8 +43,7 @@ pub struct Arrays<'py> {
     /// The libraries and devices whose streams are in `streams`.
     producers: SmallVec<[(Option<Library>, usize); 2]>,
     streams: SmallVec<[DeviceStream; 2]>,
-    storages: Storages,
-    others: Vec<KeepAlive>,
+    kept: KeptArrays,
 }
 
 impl<'py> Arrays<'py> {
@@ -53,13 +52,13 @@ impl<'py> Arrays<'py> {
     }
 
     /// Makes room for a container's arrays, if it has only those.
-    pub fn expect(&mut self, count: usize) {
+    pub fn reserve(&mut self, count: usize) {
         if self.note.array_count() == 0 {
             let count = count.min(1 << 17);
             self.note.reserve(count);
             self.ranges.reserve(count);
             self.objects.reserve(count);
-            self.storages.reserve(count);
+            self.kept.storages.reserve(count);
             self.known.reserve(2 * count);
         }
     }
@@ -100,7 +99,7 @@ impl<'py> Arrays<'py> {
         } else {
             let library = (form == Form::Cupy).then_some(Library::Cupy);
             let it = take_array(array, self.stream.filter(|_| library.is_none()))?;
-            self.others.extend(it.keep);
+            self.kept.add(it.keep);
             if let Producer::Other(Some(stream)) = it.producer {
                 self.wait_for(stream);
             }
@@ -142,7 +141,7 @@ impl<'py> Arrays<'py> {
         let (device, is_read_only) = (device.map(|it| it as u32), layout.is_readonly());
         self.ranges.push(Range { start, end, device, widest, is_read_only });
         match storage {
-            Some(storage) if is_torch => self.storages.keep(storage)?,
+            Some(storage) if is_torch => self.kept.storages.keep(storage)?,
             other => self.objects.extend(other),
         }
         Ok(number)
@@ -179,7 +178,7 @@ impl<'py> Arrays<'py> {
 
     /// Hands the arrays to the core, with the bytes of the nest around them.
     pub fn share(self, py: Python, nest: &[u8]) -> Result<Shared> {
-        let Self { note, readonly, ranges, producers, streams, storages, others, .. } = self;
+        let Self { note, readonly, ranges, producers, streams, kept, .. } = self;
         let aligned = |&Range { start, end, widest: (size, remainder), .. }: &Range| {
             let start = start - (start.wrapping_sub(remainder.into()) & u64::from(size - 1));
             (start, (end - start) as usize)
@@ -212,7 +211,7 @@ impl<'py> Arrays<'py> {
                 options = options.assume_caching_allocator();
             }
             // SAFETY: the owner keeps every storage and array.
-            unsafe { cuda_ipc_cache::share(&spans, options, (storages, others)) }
+            unsafe { cuda_ipc_cache::share(&spans, options, kept) }
         })?)
     }
 }

@@ -40,7 +40,7 @@ pub struct Shared {
     /// Keys keep it too. Dropping it never blocks.
     core: Arc<cuda_ipc_cache::Shared>,
     is_sender: bool,
-    /// The sender seldom needs it.
+    /// Parsed on first use, since the sender seldom needs it.
     note: OnceLock<Note>,
 }
 
@@ -76,7 +76,8 @@ pub fn reclaim(py: Python, timeout: Option<f64>) -> Result<()> {
     let timeout = start::peer_timeout(py, timeout)?;
     wait::revocation(py, || cuda_ipc_cache::start_reclaim(timeout))?;
     let Some(done) = gil_queue::after_queued_jobs().map(Mutex::new) else { return Ok(()) };
-    wait::in_slices(py, Duration::MAX, |slice| Ok(done.lock().recv_timeout(slice).ok())).map(drop)
+    wait::interruptibly(py, Duration::MAX, |slice| Ok(done.lock().recv_timeout(slice).ok()))
+        .map(drop)
 }
 
 /// Gives up on the serialised copies of this process's shares that have stayed unopened for `age`
@@ -161,7 +162,7 @@ impl Shared {
         let device = device.map(|device| args::device(Some(device))).transpose()?;
         let (note, timeout) = (self.note()?, args::timeout(timeout)?);
         let opening = Mutex::new(self.core.start_open(device)?);
-        let opened = wait::in_slices(py, timeout, |slice| opening.lock().wait(slice))?;
+        let opened = wait::interruptibly(py, timeout, |slice| opening.lock().wait(slice))?;
         let opened = opened.ok_or_else(|| opening.into_inner().timed_out(timeout))?;
         let _foreign = ForeignCall::begin();
         unpack(
@@ -177,7 +178,7 @@ impl Shared {
     fn keys<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
         start::ready(py)?;
         let note = self.note()?;
-        let keys = wait::in_slices(py, Duration::MAX, |slice| match self.core.keys(slice) {
+        let keys = wait::interruptibly(py, Duration::MAX, |slice| match self.core.keys(slice) {
             Err(Error::Timeout { after, .. } | Error::NoAnswer { after, .. }) if after == slice => {
                 Ok(None)
             }

@@ -115,7 +115,7 @@ impl<'py> Packer<'py> {
         place: Place,
     ) -> Result<()> {
         self.put(token(items.len()), place)?;
-        self.arrays.expect(items.len());
+        self.arrays.reserve(items.len());
         let inside = Place { depth: place.depth + 1, ..place };
         items.iter().enumerate().try_for_each(|(index, item)| {
             self.add(&item, inside).inspect_err(|_| self.path.push(format!("[{index}]")))
@@ -131,7 +131,7 @@ impl<'py> Packer<'py> {
         place: Place,
     ) -> Result<()> {
         self.put(token(keys.len().min(values.len())), place)?;
-        self.arrays.expect(keys.len());
+        self.arrays.reserve(keys.len());
         let depth = place.depth + 1;
         keys.iter().zip(values).try_for_each(|(key, value)| {
             self.add(&key, Place { depth, is_key: true })

@@ -49,14 +49,14 @@ pub fn unpack<'py>(
             let (layout, elements) = split_host_array(form, data)?;
             let maker = if form == Form::NumPy { "numpy_array" } else { "host_tensor" };
             let fields = (layout.dtype().name(), layout.shape(), PyBytes::new(py, elements));
-            finish(Nests.call(py, maker, fields)?, form)?
+            with_autograd(Nests.call(py, maker, fields)?, form)?
         }
     })
 }
 
 /// Gives a tensor the class and the need of gradients that the sender's had.
 #[inline]
-pub fn finish(array: Bound<PyAny>, form: Form) -> PyResult<Bound<PyAny>> {
+pub fn with_autograd(array: Bound<PyAny>, form: Form) -> PyResult<Bound<PyAny>> {
     match form {
         Form::Torch { is_parameter, requires_grad } if is_parameter || requires_grad => {
             Nests.call(array.py(), "with_autograd", (&array, is_parameter, requires_grad))

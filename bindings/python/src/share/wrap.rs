@@ -10,7 +10,7 @@ use pyo3::types::PyTuple;
 
 use super::note::Entry;
 use super::token::Form;
-use super::unpack::finish;
+use super::unpack::with_autograd;
 use crate::array::Library;
 use crate::array::dlpack::View;
 use crate::errors::Result;
@@ -25,9 +25,9 @@ pub struct Wrapper<'py> {
     /// The device that the caller has asked for.
     device: Option<usize>,
     /// How many arrays each range has, up to 255.
-    users: Vec<u8>,
+    array_counts: Vec<u8>,
     /// For the ranges that have several: flat arrays over them, all with one storage.
-    wholes: HashMap<(u32, Library, DType), Bound<'py, PyAny>>,
+    flat_arrays: HashMap<(u32, Library, DType), Bound<'py, PyAny>>,
 }
 
 impl<'py> Wrapper<'py> {
@@ -37,15 +37,16 @@ impl<'py> Wrapper<'py> {
         device: Option<usize>,
         entries: &[Entry],
     ) -> Result<Vec<Bound<'py, PyAny>>> {
-        let mut users = vec![0u8; opened.ranges().len()];
+        let mut array_counts = vec![0u8; opened.ranges().len()];
         for entry in entries.iter().filter(|entry| entry.layout.span() > 0) {
-            users[entry.range as usize] = users[entry.range as usize].saturating_add(1);
+            array_counts[entry.range as usize] =
+                array_counts[entry.range as usize].saturating_add(1);
         }
         let share = OpenShare::new(py, opened, sender)?;
-        let mut wrapper = Self { py, share, device, users, wholes: HashMap::new() };
+        let mut wrapper = Self { py, share, device, array_counts, flat_arrays: HashMap::new() };
         let mut arrays = Vec::with_capacity(entries.len());
         for entry in entries {
-            arrays.push(finish(wrapper.wrap(entry)?, entry.form)?);
+            arrays.push(with_autograd(wrapper.wrap(entry)?, entry.form)?);
         }
         Ok(arrays)
     }
@@ -64,7 +65,7 @@ impl<'py> Wrapper<'py> {
         let Some(library) = library else { return self.mapping(entry, range) };
         let size = layout.dtype().size() as i64;
         let is_regular = |stride: &i64| *stride >= 0 && stride & (size - 1) == 0;
-        if self.users[entry.range as usize] > 1 || !layout.strides().iter().all(is_regular) {
+        if self.array_counts[entry.range as usize] > 1 || !layout.strides().iter().all(is_regular) {
             return self.view(library, entry);
         }
         let marked = range.is_read_only.then(|| layout.clone().with_readonly(true));
@@ -78,21 +79,26 @@ impl<'py> Wrapper<'py> {
         let (py, layout) = (self.py, &entry.layout);
         let (shape, first) = (PyTuple::new(py, layout.shape())?, entry.offset + layout.offset());
         if library == Library::Cupy {
-            let whole = self.whole(entry.range, library, DType::UInt8)?;
+            let whole = self.flat_array(entry.range, library, DType::UInt8)?;
             let fields = (whole, layout.dtype().name(), shape, layout.strides(), first);
             return Ok(Nests.call(py, "cupy_view", fields)?);
         }
         let size = layout.dtype().size() as i64;
         let strides = PyTuple::new(py, layout.strides().iter().map(|stride| stride / size))?;
-        let whole = self.whole(entry.range, library, layout.dtype())?;
+        let whole = self.flat_array(entry.range, library, layout.dtype())?;
         let view =
             whole.call_method1(intern!(py, "as_strided"), (shape, strides, first / size as u64))?;
         // With a version counter of its own, as parameters that lie in one flat buffer have.
         Ok(view.getattr(intern!(py, "data"))?)
     }
 
-    fn whole(&mut self, number: u32, library: Library, dtype: DType) -> Result<Bound<'py, PyAny>> {
-        if let Some(whole) = self.wholes.get(&(number, library, dtype)) {
+    fn flat_array(
+        &mut self,
+        number: u32,
+        library: Library,
+        dtype: DType,
+    ) -> Result<Bound<'py, PyAny>> {
+        if let Some(whole) = self.flat_arrays.get(&(number, library, dtype)) {
             return Ok(whole.clone());
         }
         let range = self.share.get().range(number as usize).unwrap_or_default();
@@ -101,10 +107,10 @@ impl<'py> Wrapper<'py> {
             let view = View { first: range.ptr, layout, device: range.device };
             library.wrap(self.py, view, self.share.clone())?
         } else {
-            let bytes = self.whole(number, library, DType::UInt8)?;
+            let bytes = self.flat_array(number, library, DType::UInt8)?;
             Nests.call(self.py, "tensor_of_dtype", (bytes, dtype.name()))?
         };
-        self.wholes.insert((number, library, dtype), whole.clone());
+        self.flat_arrays.insert((number, library, dtype), whole.clone());
         Ok(whole)
     }
 
@@ -115,7 +121,7 @@ impl<'py> Wrapper<'py> {
         Ok(Mapping::new(&Bound::new(self.py, key)?, source, range.device, None)?.into_any())
     }
 
-    /// With nothing else to go by, it is on the GPU of the sender's ordinal.
+    /// An empty array. With no `device`, it is on the GPU with the sender's ordinal, if there is one.
     fn empty(
         &self,
         library: Option<Library>,

@@ -1,4 +1,4 @@
-//! Turns a description into the core's blocks.
+//! Turns lists of offsets, strided runs and pages of bytes into the core's blocks.
 //!
 //! The core checks a block against its local allocation, which under a caching allocator holds many
 //! arrays. So the bounds of the array itself are checked here.
@@ -18,8 +18,8 @@ pub enum Blocks {
     Pages([Vec<i64>; 2], u64),
 }
 
-/// Both ends of a transfer.
-pub struct Ends {
+/// The keys of a transfer, and their local ranges.
+pub struct BothSides {
     pub cache: RegionCache,
     pub op: Op,
     pub device: usize,
@@ -28,7 +28,7 @@ pub struct Ends {
     pub locals: Vec<Layer>,
 }
 
-impl Ends {
+impl BothSides {
     /// # Safety
     /// As for [`Transfer::prepare`].
     pub unsafe fn prepare(&self, blocks: &Blocks) -> Result<Transfer> {

@@ -19,8 +19,9 @@ use crate::args::{self, Arg, Size};
 use crate::cache::RegionCache;
 use crate::errors::{Result, closed, invalid};
 use crate::gil_queue::Owner;
+use crate::ipc_event::IpcEvent;
+use crate::mailbox::Notifier;
 use crate::scripts::Script::Callbacks;
-use crate::signals::{IpcEvent, Notifier};
 use crate::stream::DeviceStream;
 use crate::wait;
 

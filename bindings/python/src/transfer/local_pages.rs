@@ -9,7 +9,7 @@ use pyo3::types::PyList;
 use super::locals::Locals;
 use super::pairs::{dict, items};
 use super::producers::Producers;
-use crate::array::KeepAlive;
+use crate::array::KeptArrays;
 use crate::errors::Result;
 use crate::{start, wait};
 
@@ -32,7 +32,7 @@ pub struct LocalPages {
 
 pub struct Checked {
     pub pages: cuda_ipc_cache::LocalPages,
-    _keep: Vec<KeepAlive>,
+    _keep: KeptArrays,
 }
 
 #[pymethods]

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 use super::pairs::{Pairs, is_range};
 use super::producers::Producers;
-use crate::array::{Array, KeepAlive};
+use crate::array::{Array, KeptArrays};
 use crate::errors::Result;
 use crate::memory::{Mapping, take_array};
 use crate::stream::Handle;
@@ -13,7 +13,7 @@ use crate::stream::Handle;
 #[derive(Default)]
 pub struct Locals {
     pub arrays: Vec<LocalArray>,
-    pub keep: Vec<KeepAlive>,
+    pub keep: KeptArrays,
     pub producers: Producers,
 }
 
@@ -22,7 +22,7 @@ impl Locals {
     pub fn of(pairs: &Pairs, stream: Option<Handle>) -> Result<Self> {
         let mut locals = Self::default();
         locals.arrays.reserve(pairs.locals.len());
-        locals.keep.reserve(pairs.locals.len());
+        locals.keep.storages.reserve(pairs.locals.len());
         for (index, object) in pairs.locals.iter().enumerate() {
             match locals.arrays.last() {
                 Some(last) if object.is(&pairs.locals[index - 1]) => {
@@ -45,7 +45,7 @@ impl Locals {
         }?;
         self.producers.add(object, &array);
         let Array { ptr, layout, keep, .. } = array;
-        self.keep.extend(keep);
+        self.keep.add(keep);
         self.arrays.push(LocalArray::new(ptr + layout.offset(), layout)?);
         Ok(())
     }

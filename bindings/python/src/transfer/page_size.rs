@@ -6,9 +6,9 @@
 use cuda_ipc_cache::{Error, Layout};
 use smallvec::SmallVec;
 
-/// How one layer's pages can be copied. At least one way will do.
+/// How pages can be copied: as bytes, along an axis, or either way.
 #[derive(Clone, Copy)]
-pub struct Ways {
+pub struct PageCopy {
     pub as_bytes: bool,
     /// The axis of both arrays whose indices are the page numbers.
     pub axis: Option<usize>,
@@ -16,44 +16,47 @@ pub struct Ways {
 
 const USE_AXIS: &str = "give axis= in place of page_size=, or view both as uint8 to copy bytes";
 
-/// The ways for all layers together. `pages` are the local and the remote page numbers.
-pub fn ways<'a>(
+/// What suits all layers at once. `pages` are the local and the remote page numbers.
+pub fn how_to_copy<'a>(
     layers: impl Iterator<Item = (&'a Layout, &'a Layout)>,
     page_size: u64,
     pages: [&[i64]; 2],
-) -> Result<Ways, Error> {
-    let (mut all, mut last) = (None::<Ways>, None);
+) -> Result<PageCopy, Error> {
+    let (mut all, mut last) = (None::<PageCopy>, None);
     for (index, (local, remote)) in layers.enumerate() {
         if page_size == 0 || last.replace((local, remote)) == Some((local, remote)) {
             continue;
         }
-        let both =
-            layer_ways(local, remote, page_size, pages).and_then(|Ways { as_bytes, axis }| {
+        let both = how_to_copy_layer(local, remote, page_size, pages).and_then(
+            |PageCopy { as_bytes, axis }| {
                 let as_bytes = as_bytes && all.is_none_or(|all| all.as_bytes);
                 let axis = axis.filter(|_| all.is_none_or(|all| all.axis == axis));
-                (as_bytes || axis.is_some()).then_some(Ways { as_bytes, axis }).ok_or(UNLIKE_ORDER)
-            });
+                (as_bytes || axis.is_some())
+                    .then_some(PageCopy { as_bytes, axis })
+                    .ok_or(UNLIKE_ORDER)
+            },
+        );
         all = Some(both.map_err(|why| {
             let reason =
                 format!("its key is {remote} and its local array is {local}: {why}; {USE_AXIS}");
             Error::InvalidArray { index, name: index.to_string().into(), reason: reason.into() }
         })?);
     }
-    Ok(all.unwrap_or(Ways { as_bytes: true, axis: None }))
+    Ok(all.unwrap_or(PageCopy { as_bytes: true, axis: None }))
 }
 
 const UNLIKE_ORDER: &str = "the elements of a page are in unlike orders";
 
-fn layer_ways(
+fn how_to_copy_layer(
     local: &Layout,
     remote: &Layout,
     page_size: u64,
     pages: [&[i64]; 2],
-) -> Result<Ways, &'static str> {
+) -> Result<PageCopy, &'static str> {
     if !(local.is_dense() && remote.is_dense()) {
         return Err("there are gaps between the elements");
     } else if local.is_bytes() || remote.is_bytes() {
-        return Ok(Ways { as_bytes: true, axis: None });
+        return Ok(PageCopy { as_bytes: true, axis: None });
     } else if local.dtype() != remote.dtype() {
         return Err("the dtypes differ, and nothing is converted");
     }
@@ -62,7 +65,7 @@ fn layer_ways(
     if !ours.steps.iter().map(|it| it.0).eq(theirs.steps.iter().map(|it| it.0)) {
         return Err("a page of this size has unlike shapes in the two");
     }
-    Ok(Ways {
+    Ok(PageCopy {
         as_bytes: ours.steps == theirs.steps,
         axis: ours.axis.filter(|_| ours.axis == theirs.axis),
     })

@@ -12,7 +12,8 @@ use super::prepare::{Options, Request};
 use super::prepared::Prepared;
 use crate::args::{self, Arg};
 use crate::errors::Result;
-use crate::signals::{IpcEvent, Notifier};
+use crate::ipc_event::IpcEvent;
+use crate::mailbox::Notifier;
 use crate::stream::Handle;
 use crate::wait;
 
@@ -74,13 +75,14 @@ impl Prepared {
             }
             missing => Ok(Some(missing)),
         };
-        let posted = wait::checking(py, timeout, post_if_mapped, check).and_then(|missing| {
-            let Some(missing) = missing else { return Ok(()) };
-            let start = Instant::now();
-            wait::prefetch(py, (&self.cache, self.order.device), &missing, timeout)
-                .inspect_err(|_| self.is_posted.store(false, Relaxed))?;
-            wait::checking(py, timeout.saturating_sub(start.elapsed()), post, check)
-        });
+        let posted =
+            wait::with_page_check(py, timeout, post_if_mapped, check).and_then(|missing| {
+                let Some(missing) = missing else { return Ok(()) };
+                let start = Instant::now();
+                wait::prefetch(py, (&self.cache, self.order.device), &missing, timeout)
+                    .inspect_err(|_| self.is_posted.store(false, Relaxed))?;
+                wait::with_page_check(py, timeout.saturating_sub(start.elapsed()), post, check)
+            });
         if posted.is_err() {
             self.order.failed(start);
             // A wait must not take the timeout of a check for its own.

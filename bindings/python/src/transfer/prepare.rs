@@ -8,7 +8,7 @@ use cuda_ipc_cache::{
 };
 use pyo3::prelude::*;
 
-use super::blocks::{Blocks, Ends};
+use super::blocks::{Blocks, BothSides};
 use super::column::Column;
 use super::local_pages::LocalPages;
 use super::locals::Locals;
@@ -119,9 +119,9 @@ impl<'a, 'py> Request<'a, 'py> {
         let lists = [columns[0].to_vec(len)?, columns[1].to_vec(len)?];
         let layouts = locals.arrays.iter().zip(&pairs.keys);
         let layouts = layouts.map(|(local, key)| (local.layout(), key.get().layout()));
-        let ways = page_size::ways(layouts, size, [&lists[0], &lists[1]]);
-        let ways = ways.map_err(|error| pairs.name_in(error))?;
-        match ways.axis.filter(|_| !ways.as_bytes) {
+        let how = page_size::how_to_copy(layouts, size, [&lists[0], &lists[1]]);
+        let how = how.map_err(|error| pairs.name_in(error))?;
+        match how.axis.filter(|_| !how.as_bytes) {
             Some(axis) => {
                 let axes = PageAxes { pages: axis as i64, tokens: None };
                 self.pages_of(&pairs, locals, axes, [&lists[0], &lists[1]])
@@ -214,11 +214,11 @@ impl<'a, 'py> Request<'a, 'py> {
             Err(Failure::Core(error)) if !uses_all && error.kind() != ErrorKind::Timeout => {}
             outcome => outcome?,
         }
-        let ends = Ends { cache, op, device, keys, locals };
+        let sides = BothSides { cache, op, device, keys, locals };
         let transfer = wait::without_gil(self.py, move || {
-            let (ends, blocks, keep) = (ends, blocks, keep);
+            let (sides, blocks, keep) = (sides, blocks, keep);
             // SAFETY: the transfer keeps the arrays. For bare pointers, the caller has promised.
-            complete(unsafe { ends.prepare(&blocks) }?, method, keep)
+            with_method_and_owner(unsafe { sides.prepare(&blocks) }?, method, keep)
         })?;
         self.wrap(transfer, Arc::new(producers), device)
     }
@@ -248,7 +248,8 @@ impl<'a, 'py> Request<'a, 'py> {
         self.map_missing(pairs.keys.iter().filter_map(|key| key.get().memory()), device)?;
         let (method, keep) = (self.method, (keep, shares_of(&pairs.keys)));
         let keys = Vec::from_iter(pairs.keys.iter().map(|key| &key.get().0));
-        let transfer = wait::without_gil(self.py, || complete(prepare(&keys)?, method, keep));
+        let transfer =
+            wait::without_gil(self.py, || with_method_and_owner(prepare(&keys)?, method, keep));
         self.wrap(transfer.map_err(|error| pairs.name_in(error))?, producers, device)
     }
 
@@ -264,7 +265,7 @@ impl<'a, 'py> Request<'a, 'py> {
     }
 }
 
-fn complete(
+fn with_method_and_owner(
     mut transfer: Transfer,
     method: CopyMethod,
     keep: impl Send + Sync + 'static,

@@ -16,21 +16,17 @@ with cp.cuda.Stream(non_blocking=True) as stream:
 """
 
 
-def share(process, expression):
-    return process(f"tensor = {expression}; (registration := cic.register(tensor)).key")
-
-
 @pytest.mark.parametrize("view", ["[...]", "[1:, ::2].T", "[::-1, ::-3]", "[:0]"])
 def test_importer_sees_the_same_array(cupy, importer, view):
     host = "np.arange(24, dtype='int32').reshape(4, 6)"
-    key = share(cupy, f"cp.asarray({host}){view}")
+    key = cupy.register(f"cp.asarray({host}){view}")
     seen = importer("arrays.interface_values(cic.map(key)).copy()", key=key)
     np.testing.assert_array_equal(seen, eval(host + view), strict=True)
 
 
 @pytest.mark.parametrize("wrap", WRAPS)
 def test_wrapped_array_is_a_view_that_holds_its_lease(cupy, exporter, wrap):
-    cupy(f"it = cic.map(key); array = {wrap}; del it; {ADD_ONE}", key=share(exporter, "full(1)"))
+    cupy(f"it = cic.map(key); array = {wrap}; del it; {ADD_ONE}", key=exporter.register("full(1)"))
     assert exporter("tensor.tolist()") == [2] * 8
     with pytest.raises(cic.TimeoutError):
         exporter("registration.revoke(0.02)")
@@ -52,7 +48,7 @@ def test_key_waits_for_the_current_or_the_named_stream(cupy, importer, call):
 
 
 def test_write_follows_the_current_stream(cupy, importer):
-    key = share(importer, "noise(4, dtype=torch.uint8)")
+    key = importer.register("noise(4, dtype=torch.uint8)")
     cupy(f"cic.prefetch(key){SLOW_FILL}    cic.write(key, array, device=array.device)", key=key)
     assert importer("tensor.tolist()") == [9] * 4
 
@@ -81,7 +77,7 @@ def test_memory_of_the_default_pool_is_refused_with_a_cure(cupy):
 @pytest.mark.parametrize("wrap", WRAPS)
 @pytest.mark.parametrize(("owner", "device"), [(1, 0), (1, 1), (0, 1)])
 def test_memory_of_another_gpu_is_never_copied(two_gpus, cupy, importer, wrap, owner, device):
-    key = share(importer, f"full(1, device='cuda:{owner}')")
+    key = importer.register(f"full(1, device='cuda:{owner}')")
     code = f"it = cic.map(key, {device}); array = {wrap}; array.device.id"
     if "asarray" in wrap and device != 0:
         with pytest.raises(BufferError, match="would copy"):
@@ -94,7 +90,7 @@ def test_memory_of_another_gpu_is_never_copied(two_gpus, cupy, importer, wrap, o
 
 def test_array_on_another_gpu_than_the_current_one_is_shared(two_gpus, cupy, importer):
     cupy("with cp.cuda.Device(1): array = cp.asarray(np.arange(3))")
-    key = share(cupy, "array")
+    key = cupy.register("array")
     assert importer("cic.map(key).to_torch().tolist()", key=key) == [0, 1, 2]
 
 

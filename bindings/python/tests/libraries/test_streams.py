@@ -2,8 +2,6 @@
 
 import pytest
 
-import cuda_ipc_cache as cic
-
 PAGES = "local_pages=[0], remote_pages=[0]"
 TRANSFERS = {
     "tensor": "cic.Transfer('write', key, local := full(0))",
@@ -28,20 +26,18 @@ def owner(torch_peers):
     return torch_peers["default"]
 
 
-def offer(owner, expression="full(0)"):
-    return owner(f"tensor = {expression}; (registration := cic.register(tensor)).key")
-
-
 @pytest.mark.parametrize("made_of", TRANSFERS)
 def test_each_post_follows_the_current_stream(owner, importer, made_of):
-    importer(f"transfer = {TRANSFERS[made_of]}; transfer.post().wait()", key=offer(owner))
+    importer(
+        f"transfer = {TRANSFERS[made_of]}; transfer.post().wait()", key=owner.register("full(0)")
+    )
     importer("with slow_side_stream(): fill(local, 5); transfer.post().wait(); transfer.close()")
     assert owner("tensor.tolist()") == [5] * 8
 
 
 def test_each_post_follows_cupys_current_stream(owner, cupy):
     code = "(transfer := cic.Transfer('write', key, array := cp.zeros(4, 'uint8'))).post().wait()"
-    cupy(code, key=offer(owner, "noise(4, dtype=torch.uint8)"))
+    cupy(code, key=owner.register("noise(4, dtype=torch.uint8)"))
     cupy(f"{SLOW_CUPY}    transfer.post().wait(); transfer.close()")
     assert owner("tensor.tolist()") == [9] * 4
 
@@ -54,7 +50,7 @@ def test_post_on_another_stream_follows_the_work_from_before_the_transfer(owner,
             transfer = cic.Transfer("write", key, fill(local, 5))
         transfer.post(torch.cuda.Stream()).wait(); transfer.close()
     """
-    importer(code, key=offer(owner))
+    importer(code, key=owner.register("full(0)"))
     assert owner("tensor.tolist()") == [5] * 8
 
 
@@ -65,7 +61,7 @@ def test_write_from_pinned_memory_follows_the_copy_that_fills_it(owner, importer
         with slow_side_stream():
             cic.write(key, pinned.copy_(source, non_blocking=True))
     """
-    importer(code, key=offer(owner))
+    importer(code, key=owner.register("full(0)"))
     assert owner("tensor.tolist()") == [5] * 8
 
 
@@ -78,7 +74,7 @@ def test_hold_back_holds_the_current_stream(owner, importer):
         transfer.close()
         seen
     """
-    assert importer(code, key=offer(owner, "full(5)")) == [5] * 8
+    assert importer(code, key=owner.register("full(5)")) == [5] * 8
 
 
 @pytest.mark.parametrize("stream", ["stream", "torch.cuda.default_stream()"])
@@ -96,7 +92,7 @@ def test_host_copies_follow_the_current_stream(owner, importer, stream):
         del it, tensor
         seen
     """
-    assert importer(code, key=offer(owner, "noise(4, dtype=torch.uint8)")) == b"\5" * 4
+    assert importer(code, key=owner.register("noise(4, dtype=torch.uint8)")) == b"\5" * 4
     assert bytes(owner("tensor.tolist()")) == b"last"
 
 
@@ -112,7 +108,7 @@ def test_key_to_a_buffer_follows_the_stream_that_fills_its_array(owner, cupy, im
 
 
 def test_event_joins_the_current_streams_of_two_processes(owner, importer):
-    importer("source, copy = cic.map(key).to_torch(), full(0)", key=offer(owner))
+    importer("source, copy = cic.map(key).to_torch(), full(0)", key=owner.register("full(0)"))
     code = """
         event = cic.IpcEvent()
         with slow_side_stream():
@@ -128,22 +124,3 @@ def test_event_joins_the_current_streams_of_two_processes(owner, importer):
         seen
     """
     assert importer(take, handle=owner(code)) == [5] * 8
-
-
-def test_post_in_a_capture_is_refused_and_leaves_it_alone(owner, importer):
-    code = """
-        transfer, graph = cic.Transfer("read", key, local := full(0)), torch.cuda.CUDAGraph()
-        source, error = full(7), None
-        with torch.cuda.graph(graph):
-            local.copy_(source)
-            try:
-                transfer.post()
-            except cic.Error as raised:
-                error = raised
-        graph.replay()
-        transfer.close()
-        error, local.tolist()
-    """
-    error, values = importer(code, key=offer(owner))
-    assert isinstance(error, cic.Error)
-    assert ("capturing" in str(error), values) == (True, [7] * 8)

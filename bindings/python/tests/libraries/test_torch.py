@@ -11,10 +11,6 @@ WRAPS = [
 ]
 
 
-def share(exporter, expression):
-    return exporter(f"tensor = {expression}; registration = cic.register(tensor); registration.key")
-
-
 def values(importer, key):
     return importer("cic.map(key).to_torch().tolist()", key=key)
 
@@ -39,7 +35,7 @@ def values(importer, key):
     ],
 )
 def test_importer_sees_the_same_tensor(exporter, importer, expression):
-    key = share(exporter, expression)
+    key = exporter.register(expression)
     assert key.nbytes == 0 or key.kind.startswith(exporter.kind)
     for wrap in WRAPS[:2]:
         assert importer(f"it = cic.map(key); describe({wrap})", key=key) == exporter(
@@ -51,7 +47,7 @@ def test_importer_sees_the_same_tensor(exporter, importer, expression):
 
 @pytest.mark.parametrize("wrap", WRAPS)
 def test_wrapped_tensor_is_a_view_that_holds_its_lease(exporter, importer, wrap):
-    key = share(exporter, "full(0)")
+    key = exporter.register("full(0)")
     importer(f"it = cic.map(key); view = {wrap}[4:]; del it; fill(view, 2).tolist()", key=key)
     assert exporter("tensor.tolist()") == [0] * 4 + [2] * 4
     with pytest.raises(cic.TimeoutError):
@@ -85,14 +81,14 @@ def test_registration_keeps_the_storage_exactly_until_it_ends(exporter, importer
 
 @pytest.mark.parametrize("replace", REPLACEMENTS)
 def test_transfer_keeps_the_storage_of_its_local_tensor(exporter, importer, replace):
-    key = share(exporter, "full(0)")
+    key = exporter.register("full(0)")
     importer(f"{FROZEN}transfer = cic.Transfer('write', key, tensor)", key=key)
     importer(f"{replace}; {REUSE}; transfer.post().wait(); transfer.close()")
     assert exporter("tensor.tolist()") == [1] * 8
 
 
 def test_storage_cannot_be_resized_until_its_last_user_ends(exporter, importer):
-    key, resize = share(exporter, "full(1)"), "tensor.untyped_storage().resize_(0).nbytes()"
+    key, resize = exporter.register("full(1)"), "tensor.untyped_storage().resize_(0).nbytes()"
     exporter("transfer = cic.Transfer('read', key, tensor[4:], lengths=4)", key=key)
     for end in ("transfer.close()", "registration.revoke()"):
         with pytest.raises(cic.BusyError, match="revoke"):
@@ -101,7 +97,7 @@ def test_storage_cannot_be_resized_until_its_last_user_ends(exporter, importer):
         exporter(end)
     assert exporter(resize) == 0
     code = f"for _ in range(100): tensor = full(0); cic.read(key, tensor); {resize}"
-    importer(code, key=share(exporter, "full(1)"))
+    importer(code, key=exporter.register("full(1)"))
 
 
 @pytest.mark.parametrize("keep", ["cic.register(tensor)", "cic.share(tensor)"])
@@ -166,7 +162,7 @@ def test_no_call_writes_to_a_tensor_of_a_read_only_key(exporter, importer, wrap)
             importer(call)
     importer("view = kept = None; cic.reclaim()")
     assert exporter("cic.cancel_unopened(); del kept; tensor.tolist()") == [1] * 8
-    writable = share(exporter, "tensor")
+    writable = exporter.register("tensor")
     importer("cic.read(key, cic.map(key).to_torch())", key=writable)
 
 
@@ -193,11 +189,11 @@ def test_tensor_may_hold_its_own_registration(exporter):
 )
 def test_tensor_whose_values_are_not_in_gpu_memory_is_refused(importer, expression, error, reason):
     with pytest.raises(error, match=reason):
-        share(importer, expression)
+        importer.register(expression)
 
 
 def test_negative_strides_are_refused(importer):
-    key = share(importer, "full(1)").view("float32", [8], [-4], 28)
+    key = importer.register("full(1)").view("float32", [8], [-4], 28)
     with pytest.raises(BufferError, match="negative strides"):
         values(importer, key)
 
@@ -240,7 +236,7 @@ def test_lease_outlasts_the_tensor_and_its_work_on_a_side_stream(exporter, impor
             copy.copy_(tensor)
         del tensor
     """
-    importer(code, key=share(exporter, "full(3)"))
+    importer(code, key=exporter.register("full(3)"))
     exporter("registration.revoke(); fill(tensor, 0).tolist()")
     assert importer("torch.cuda.synchronize(); copy.tolist()") == [3] * 8
 
@@ -267,20 +263,20 @@ def test_pages_move_after_the_local_tensors_current_stream(exporter, importer, s
             )
         transfer.post().wait()
     """
-    importer(code, key=share(exporter, zeros))
+    importer(code, key=exporter.register(zeros))
     assert exporter("tensor.cpu()[:, -1].tolist()") == [0, 0, 1, 0, 0, 0, 1, 0]
 
 
 def test_pinned_host_tensor_is_a_local_side(exporter, importer):
     code = "local = torch.zeros(8).pin_memory(); cic.read(key, local); local.tolist()"
-    assert importer(code, key=share(exporter, "full(4)")) == [4] * 8
+    assert importer(code, key=exporter.register("full(4)")) == [4] * 8
 
 
 def test_pytorch_with_no_exchange_api_and_unknown_storages_works_alike(start_torch, importer):
     old = start_torch()
     old("del torch.Tensor.__dlpack_c_exchange_api__; cic._storages.resizable_offset = lambda: None")
     for expression in ("noise(4, 4, dtype=torch.float8_e5m2).t()", "noise(4).requires_grad_()"):
-        key = share(old, expression)
+        key = old.register(expression)
         assert importer("describe(cic.map(key).to_torch())", key=key) == old("describe(tensor)")
     test_key_waits_for_the_current_stream(old, importer, "(kept := cic.share(tensor).keys)")
     test_registration_keeps_the_storage_exactly_until_it_ends(old, importer, "tensor.set_()")
@@ -297,18 +293,14 @@ def test_pytorch_with_no_exchange_api_and_unknown_storages_works_alike(start_tor
 def test_unshareable_allocator_names_cures_that_work(start_torch, importer, allocator, cure):
     exporter = start_torch(allocator, ipc="0")
     with pytest.raises(cic.NotShareableError, match=f"copy it into a SharedBuffer.*{cure}"):
-        share(exporter, "full(6)")
-    code = """
-        buffer = cic.SharedBuffer(tensor.shape, tensor.dtype, device=tensor.device)
-        buffer.to_torch().copy_(tensor).tolist()
-        buffer.key
-    """
-    assert values(importer, exporter(code)) == [6] * 8
+        exporter.register("full(6)")
+    code = "cic.share(cic.SharedBuffer(tensor.shape, tensor.dtype).to_torch().copy_(tensor))"
+    assert importer("cic.Shared(data).open().tolist()", data=exporter(f"bytes({code})")) == [6] * 8
 
 
 @pytest.mark.parametrize("wrap", WRAPS)
 def test_memory_of_another_gpu_is_wrapped_in_place(two_gpus, exporter, importer, wrap):
-    key = share(exporter, "full(0, device='cuda:1')")
+    key = exporter.register("full(0, device='cuda:1')")
     code = f"it = cic.map(key, 0); view = fill({wrap}, 2); view.tolist(); view.device.index"
     assert importer(code, key=key) == 0
     assert exporter("tensor.tolist()") == [2] * 8

@@ -134,6 +134,31 @@ def test_drop_on_another_thread_leaves_a_capture_alone(client, importer, stream)
     importer("del kept")
 
 
+def test_drop_just_as_a_capture_begins_leaves_it_alone(client, importer):
+    if not importer("hasattr(torch.cuda.CUDAGraph, 'register_capture_start_hook')"):
+        pytest.skip("needs a later PyTorch")
+    importer("tensors = [cic.map(key).to_torch()]", key=client.share(b"dropped"))
+    hook = f"graph.register_capture_start_hook(lambda _: exec({DROP_ON_A_THREAD!r}, globals()))"
+    importer(BEGIN.replace("(capture :=", f"{hook}; (capture :="), mode="global")
+    assert (importer("tensors"), importer(END)) == ([], [7] * 8)
+    client("buffers[0].revoke(driver.PATIENCE)")
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["cic.share(target)", "cic.register(target)", "cic.read(key, target)", "transfer.post()"],
+)
+def test_call_that_cannot_be_captured_is_refused(client, importer, call):
+    code = "transfer = cic.Transfer('read', key, full(0)); mapping = cic.map(key)"
+    importer(code, key=client.share(bytes(32)))
+    importer(BEGIN, mode="global")
+    with pytest.raises(cic.InvalidArgumentError, match="capturing"):
+        importer(f"{call}; None")
+    assert importer("mapping.read()") == bytes(32)
+    assert importer(END) == [7] * 8
+    importer("del transfer, mapping")
+
+
 def test_first_tensor_of_a_process_leaves_a_running_capture_alone(client, start_torch):
     importer = start_torch()
     importer(BEGIN, mode="global")
