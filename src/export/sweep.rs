@@ -66,8 +66,13 @@ fn allocations(
     }
 }
 
+/// Looks at all of them before it returns the first error, so that no allocation can hide the others.
 fn revoke_freed(allocations: Vec<Arc<Allocation>>, reason: Reason) -> Result<usize> {
-    allocations.iter().map(|allocation| Ok(allocation.look(reason)?.ended)).sum()
+    let (mut ended, mut outcome) = (0, Ok(()));
+    for allocation in allocations {
+        outcome = outcome.and(allocation.look(reason).map(|finding| ended += finding.ended));
+    }
+    outcome.map(|()| ended)
 }
 
 fn slow_pause(table: &Table) -> Duration {
@@ -113,7 +118,7 @@ fn sweep(due: Instant) {
     let chosen = mapped_by_address(&table, if is_full { |_| true } else { Site::is_unpromised });
     let chosen = chosen.map(|site| site.allocation.clone()).collect();
     if let Err(error) = MutexGuard::unlocked(&mut table, || revoke_freed(chosen, Reason::Routine)) {
-        log::debug!("the sweep for freed memory stopped early: {error}");
+        log::debug!("the sweep for freed memory has missed some: {error}");
     }
     if is_full {
         table.sweep.last_full = Some(start);

@@ -18,6 +18,7 @@ pub fn tests() -> Vec<Test> {
         a_failed_open_is_explained_as_far_as_the_exporter_can: [Kind::VmmFabric],
         collect_revokes_what_was_freed_and_nothing_else: Kind::ALL,
         a_new_key_revokes_the_allocation_that_it_replaces: Kind::ALL,
+        an_allocation_that_cannot_be_looked_at_hides_no_other,
         reclaiming_a_range_revokes_just_the_keys_that_overlap_it,
         twenty_thousand_tensors_cost_one_open_for_each_segment: Kind::ALL,
     ]
@@ -202,6 +203,18 @@ fn a_new_key_revokes_the_allocation_that_it_replaces(kind: Kind) {
     assert_eq!(exporter.run((), |()| collect().unwrap()), 0, "it is revoked already");
     expect(&importer, &new, 2);
     assert_eq!(importer.fails_to_map(&old).0, "Revoked");
+}
+
+fn an_allocation_that_cannot_be_looked_at_hides_no_other() {
+    let world = World::simulated(&<_>::default());
+    let exporter = world.spawn("exporter");
+    let freed = [1, 2, 3].map(|seed| allocate(&exporter, Kind::Legacy, seed).0);
+    exporter.run(freed, |freed| freed.into_iter().for_each(Memory::free));
+
+    exporter.controls().fail_nth("cuPointerGetAttributes", 1, 999);
+
+    let collected = exporter.run((), |()| [collect().ok(), collect().ok()]);
+    assert_eq!(collected, [None, Some(1)], "only the first is left for the second call");
 }
 
 fn reclaiming_a_range_revokes_just_the_keys_that_overlap_it() {
