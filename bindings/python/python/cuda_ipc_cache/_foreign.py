@@ -13,6 +13,7 @@ from typing import Any
 
 from ._errors import InvalidArgumentError
 
+_ARRAY_CLASSES = (("torch", "Tensor"), ("cupy", "ndarray"), ("jax", "Array"))
 _DLPACK_VERSION = (1, 1)
 _DLPACK_DEVICES_WITH_STREAMS = (2, 13)  # CUDA and managed memory
 _TIME_SETTINGS = ("idle", "timeout", "soft", "hard")
@@ -24,13 +25,7 @@ def is_instance(source: object, module: str, name: str) -> bool:
 
 
 def library_name(source: object) -> str | None:
-    if is_instance(source, "torch", "Tensor"):
-        return "torch"
-    return "cupy" if is_instance(source, "cupy", "ndarray") else None
-
-
-def is_jax(source: object) -> bool:
-    return is_instance(source, "jax", "Array")
+    return next((it for it, name in _ARRAY_CLASSES if is_instance(source, it, name)), None)
 
 
 def jax_is_calling() -> bool:
@@ -44,7 +39,7 @@ def export(source: Any, stream: int) -> object:
     if hasattr(source, "__dlpack__"):
         has_streams = source.__dlpack_device__()[0] in _DLPACK_DEVICES_WITH_STREAMS
         # JAX takes -1 for a stream's handle.
-        if not has_streams or (stream == _NO_STREAM and is_jax(source)):
+        if not has_streams or (stream == _NO_STREAM and is_instance(source, "jax", "Array")):
             return _capsule(source, None)
         return _capsule(source, stream)
     interface = getattr(source, "__cuda_array_interface__", None)

@@ -3,6 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
+use super::class::ArrayClass;
 use super::dlpack::{self, View};
 use super::torch::Torch;
 use crate::current;
@@ -24,11 +25,7 @@ impl Library {
         if Torch::is_known_tensor(array) {
             return Ok(Some(Self::Torch));
         }
-        Ok(match Foreign.call(array.py(), "library_name", (array,))?.extract()? {
-            Some("torch") => Some(Self::Torch),
-            Some("cupy") => Some(Self::Cupy),
-            _ => None,
-        })
+        Ok(ArrayClass::of(array)?.library)
     }
 
     /// The stream on which the library now queues this thread's work for `device`.

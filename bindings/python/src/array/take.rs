@@ -5,7 +5,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::dlpack::{self, Description, ExchangeApi};
+use super::class::ArrayClass;
+use super::dlpack::{self, Description};
 use super::interface;
 use super::kept::KeepAlive;
 use super::library::Library;
@@ -71,7 +72,7 @@ impl Array {
             }
             None => {
                 let mut array = Self::by_protocol(object, stream)?;
-                if Foreign.call(py, "is_jax", (object,))?.is_truthy()? {
+                if ArrayClass::of(object)?.is_immutable {
                     array.layout = array.layout.with_readonly(true);
                     // It never changes, so it need not be asked again once `stream` follows it.
                     if stream.is_some() && matches!(array.producer, Producer::Other(None)) {
@@ -113,7 +114,7 @@ impl Array {
     /// `__cuda_array_interface__`.
     fn by_protocol(object: &Bound<PyAny>, stream: Option<Handle>) -> Result<Self> {
         let (py, owner) = (object.py(), Owner::new(object));
-        let (description, keep, own) = match ExchangeApi::of(&object.get_type()) {
+        let (description, keep, own) = match ArrayClass::of(object)?.exchange {
             Some(exchange) => {
                 // SAFETY: the table is that of its type.
                 let (description, managed) = unsafe { exchange.take(object) }?;

@@ -9,7 +9,7 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyT
 use super::gather::Arrays;
 use super::note::{MAX_DEPTH, MAX_ITEMS, check_limit};
 use super::token::{Form, Token};
-use crate::array::Torch;
+use crate::array::{ArrayClass, Torch};
 use crate::errors::{Result, invalid};
 use crate::scripts::Script::Nests;
 
@@ -87,6 +87,9 @@ impl<'py> Packer<'py> {
     }
 
     fn add_other(&mut self, value: &Bound<'py, PyAny>, place: Place) -> Result<()> {
+        if ArrayClass::known(value).is_some_and(|class| class.library.is_some()) {
+            return self.add_array(value, place);
+        }
         let (kind, parts): (Bound<PyString>, Bound<PyAny>) =
             Nests.call(value.py(), "classify", (value,))?.extract()?;
         match kind.to_str()? {

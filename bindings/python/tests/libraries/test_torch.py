@@ -132,6 +132,15 @@ def test_storage_is_resizable_again_after_its_last_user(importer, order):
     assert importer(code, order=order) == [(False, True), (False, True), (True, False)]
 
 
+@pytest.mark.parametrize("call", ["cic.register(view)", "cic.share(view)", "cic.read(key, view)"])
+def test_tensor_that_has_outgrown_its_storage_is_refused(importer, call):
+    key = importer.register("full(1)")
+    with pytest.raises(RuntimeError, match="not resizable"):
+        importer("view = tensor[1:]; view.resize_(8)")
+    with pytest.raises(cic.InvalidArgumentError, match="storage has only 32 bytes"):
+        importer(call, key=key)
+
+
 def test_storage_that_was_not_resizable_stays_so(exporter):
     code = """
         tensor = cic.SharedBuffer(8).to_torch()
