@@ -109,7 +109,8 @@ impl Lock {
             let is_locked = storage.getattr(method)?.is(refuse);
             return storage.setattr(method, refuse).map(|()| (!is_locked).then_some(Self(None)));
         };
-        let flag = storage.getattr(intern!(py, "_cdata"))?.extract::<usize>()? + offset;
+        // Python converts a large number faster to a signed type.
+        let flag = storage.getattr(intern!(py, "_cdata"))?.extract::<i64>()? as usize + offset;
         // SAFETY: the object keeps its `StorageImpl`, in which the flag is at that offset.
         if !unsafe { (flag as *mut bool).replace(false) } {
             return Ok(None);

@@ -84,7 +84,8 @@ impl Torch {
                           its values; call resolve_conj() and resolve_neg() first";
             return Err(invalid(reason).into());
         }
-        let (layout, count) = (&description.layout, |it: Bound<PyAny>| it.extract::<u64>());
+        let (layout, count) =
+            (&description.layout, |it: Bound<PyAny>| it.extract::<i64>().map(|it| it as u64));
         let offset = count(tensor.call_method0(intern!(py, "storage_offset"))?)?;
         let size = count(storage.call_method0(intern!(py, "nbytes"))?)?;
         if layout.span() > size.saturating_sub(offset.saturating_mul(layout.dtype().size() as u64))
