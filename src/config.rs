@@ -53,7 +53,8 @@ pub struct Config {
 /// What a cache may keep idle. Leased mappings count, but are never closed to meet a limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// Entries over all peers; 0 keeps nothing idle. Default: 16,384.
+    /// Entries over all peers; 0 keeps nothing idle. Default: 262,144, which is above the tensors of
+    /// the largest models.
     pub max_regions: usize,
     /// Bytes of the allocations mapped, each counted once. Default: no limit.
     pub max_bytes: u64,
@@ -98,7 +99,7 @@ impl DriverSource {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { max_regions: 16_384, max_bytes: u64::MAX, unwatched_idle: Duration::from_secs(30) }
+        Self { max_regions: 262_144, max_bytes: u64::MAX, unwatched_idle: Duration::from_secs(30) }
     }
 }
 

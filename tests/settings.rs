@@ -27,7 +27,7 @@ fn refusal(name: &str, value: &str) -> String {
 #[test]
 fn the_defaults_are_those_documented() {
     let Config { limits, socket_dir, allow_other_users, hang_action, .. } = Config::default();
-    assert_eq!((limits.max_regions, limits.max_bytes), (16_384, u64::MAX));
+    assert_eq!((limits.max_regions, limits.max_bytes), (262_144, u64::MAX));
     assert_eq!((socket_dir, allow_other_users, hang_action), (None, false, HangAction::Fail));
     let Config { peer_timeout, exit_timeout, hang_soft, hang_hard, .. } = Config::default();
     let times = [limits.unwatched_idle, peer_timeout, exit_timeout, hang_soft, hang_hard];
