@@ -126,17 +126,17 @@ impl Tracker {
         resources.end_leases(closer);
         // The owner may leave a tracker that the poller completed unused for long.
         resources.stream.take_if(|stream| !by_owner || pool::is_shared(stream));
-        // First, so that whoever hears of the end finds the transfer over.
+        // Both first, so that whoever hears of the end finds the transfer over, and the guard its own.
+        let guard = resources.guard.take().and_then(Arc::into_inner);
         self.in_flight.store(false, Release);
         resources.announce();
         self.slot.end();
-        let (outcome, guard, waker) =
-            (resources.outcome(), resources.guard.take(), resources.waker.take());
+        let (outcome, waker) = (resources.outcome(), resources.waker.take());
         drop(resources);
         if let Some((waker, _)) = waker {
             thread::catch_panic(|| waker.wake());
         }
-        if let Some(guard) = guard.and_then(Arc::into_inner) {
+        if let Some(guard) = guard {
             // At exit the driver frees it.
             if runtime::is_exiting() {
                 std::mem::forget(guard)

@@ -62,7 +62,7 @@ fn make_known(tracker: &Arc<Tracker>) {
     KNOWN.lock().push(tracker.clone());
 }
 
-/// For a tracker on its way to the pool.
+/// For a tracker on its way to the pool, or to the poller.
 pub fn make_unknown(tracker: &Arc<Tracker>) {
     if tracker.has_been_spare.load(Relaxed) {
         tracker.has_been_spare.store(false, Relaxed);

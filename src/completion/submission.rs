@@ -5,7 +5,9 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::Waker;
 use std::time::Duration;
 
-use super::{Guard, KernelResources, Outcome, PolledGuard, Resources, Tracker, poller, pool};
+use super::{
+    Guard, KernelResources, Outcome, PolledGuard, Resources, Tracker, poller, pool, spare,
+};
 use crate::cache::Closer;
 use crate::ctx::{Context, GpuEvent, Stream};
 use crate::driver::{self, RawStream};
@@ -91,6 +93,8 @@ impl Drop for PooledTracker {
         if runtime::is_forked_child() {
             std::mem::forget(tracker);
         } else if tracker.in_flight.load(Acquire) {
+            // The poller may have just finished with it. Then this is to be the last reference.
+            spare::make_unknown(&tracker);
             tracker.abandoned.store(true, Release);
         } else {
             pool::keep_as_spare(tracker);

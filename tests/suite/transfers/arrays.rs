@@ -1,12 +1,13 @@
 //! Copies of arrays and their pages. The Python tests compare random layouts with NumPy.
 
+use borsh::{BorshDeserialize, BorshSerialize};
 use cuda_ipc_cache::{
-    ArrayKey, Block, CopyMethod, DType, Error, Kind, Layout, LocalArray, LocalPages, Op, PageAxes,
-    Result, Transfer,
+    ArrayKey, Block, CopyMethod, DType, Error, Kind, LocalArray, LocalPages, Op, PageAxes, Result,
+    Transfer,
 };
 use testkit::{MIB, Memory, Shared, Test, World, allocations, cache, hold, tests};
 
-use super::scene::{METHODS, Scene, Sides, complete, using};
+use super::scene::{METHODS, Scene, Sides, bytes, complete, using};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -17,10 +18,6 @@ pub fn tests() -> Vec<Test> {
         request_allocates_nothing_for_its_layers_and_pages,
         misses_of_one_transfer_overlap,
     ]
-}
-
-fn bytes(shape: &[i64]) -> Layout {
-    Layout::new(DType::Int8, shape).unwrap()
 }
 
 fn views(sides: &Sides, remote: &[i64], local: &[i64]) -> (ArrayKey, LocalArray) {
@@ -131,8 +128,7 @@ fn arrays_are_paired_by_name_or_refused_by_name() {
 }
 
 fn request_allocates_nothing_for_its_layers_and_pages() {
-    let world = World::new();
-    Scene::on(world, Kind::Legacy).run(|sides| {
+    Scene::new().run(|sides| {
         let (key, local) = views(&sides, &[64, 2, 8, 4], &[64, 2, 4, 4]);
         let keys = vec![key.index(&[(..).into(), (..).into(), (4..).into()]).unwrap(); 32];
         let local = LocalPages::new(0, vec![local; 32], PageAxes::default()).unwrap();
@@ -149,13 +145,21 @@ fn request_allocates_nothing_for_its_layers_and_pages() {
     });
 }
 
-fn misses_of_one_transfer_overlap() {
-    (0..4).for_each(assert_misses_overlap);
+/// How the keys are missed: by one of the three ways to prepare, or by a post that maps them again.
+#[derive(Clone, Copy, PartialEq, BorshSerialize, BorshDeserialize)]
+enum Way {
+    Blocks,
+    Arrays,
+    Pages,
+    Post,
 }
 
-/// `way` is blocks, arrays, pages, or a post that has to map its keys again.
-fn assert_misses_overlap(way: u8) {
-    fn prepare(way: u8, sides: &Sides, first: &Shared) -> Transfer {
+fn misses_of_one_transfer_overlap() {
+    [Way::Blocks, Way::Arrays, Way::Pages, Way::Post].into_iter().for_each(assert_misses_overlap);
+}
+
+fn assert_misses_overlap(way: Way) {
+    fn prepare(way: Way, sides: &Sides, first: &Shared) -> Transfer {
         let (second, local) = views(sides, &[8], &[8]);
         let keys = [ArrayKey::new(&first.key, bytes(&[8])).unwrap(), second];
         let blocks = [0, 1].map(|key_index| Block { key_index, ..sides.block(0, 0, 8) });
@@ -163,9 +167,13 @@ fn assert_misses_overlap(way: u8) {
         // SAFETY: the memory is never freed.
         let prepared = unsafe {
             match way {
-                1 => Transfer::prepare_arrays(cache(), Op::Write, 0, keys.iter().zip([&local; 2])),
-                2 => Transfer::prepare_pages(cache(), Op::Write, &keys, &layers, &[0], &[0]),
-                _ => Transfer::prepare(
+                Way::Arrays => {
+                    Transfer::prepare_arrays(cache(), Op::Write, 0, keys.iter().zip([&local; 2]))
+                }
+                Way::Pages => {
+                    Transfer::prepare_pages(cache(), Op::Write, &keys, &layers, &[0], &[0])
+                }
+                Way::Blocks | Way::Post => Transfer::prepare(
                     cache(),
                     Op::Write,
                     0,
@@ -180,7 +188,7 @@ fn assert_misses_overlap(way: u8) {
     let stopped = scene.world.spawn("stopped");
     let story = (way, scene.sides.clone(), stopped.share(Kind::Legacy, MIB));
     let prepared = scene.importer.run(story.clone(), |(way, sides, first)| {
-        let prepared = (way == 3).then(|| hold(prepare(way, &sides, &first)));
+        let prepared = (way == Way::Post).then(|| hold(prepare(way, &sides, &first)));
         cache().trim().unwrap();
         prepared
     });

@@ -1,7 +1,7 @@
 //! The ways to learn that a transfer is over.
 
 use std::pin::pin;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Barrier, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
@@ -19,12 +19,13 @@ pub fn tests() -> Vec<Test> {
         transfer_that_was_never_posted_says_so,
         second_post_is_refused_in_flight_and_harms_nothing,
         task_is_woken_when_the_gpu_is_done,
+        woken_task_that_drops_its_transfer_has_its_memory_back_at_once,
         event_fd_reports_the_end,
         end_is_kept_for_a_queue_that_is_opened_later,
         transfer_is_over_by_the_time_that_its_end_is_heard_of,
         post_accepts_an_end_that_only_a_stream_has_shown,
         one_thread_posts_another_polls_and_a_third_drops,
-        hundreds_of_transfers_fly_at_once,
+        hundreds_of_transfers_are_in_flight_at_once,
     ]
 }
 
@@ -83,19 +84,19 @@ fn second_post_is_refused_in_flight_and_harms_nothing() {
 
 /// An executor that polls only when it is woken. `meanwhile` runs when the task first sleeps.
 pub fn block_on<T>(task: impl Future<Output = T>, meanwhile: impl FnOnce()) -> T {
-    struct Bell(mpsc::Sender<()>);
-    impl Wake for Bell {
+    struct Notify(mpsc::Sender<()>);
+    impl Wake for Notify {
         fn wake(self: Arc<Self>) {
             let _ = self.0.send(());
         }
     }
-    let (bell, rung) = mpsc::channel();
-    let (waker, mut task) = (Waker::from(Arc::new(Bell(bell))), pin!(task));
+    let (notify, woken) = mpsc::channel();
+    let (waker, mut task) = (Waker::from(Arc::new(Notify(notify))), pin!(task));
     let mut poll = || task.as_mut().poll(&mut Context::from_waker(&waker));
     assert!(poll().is_pending(), "the task did not have to wait");
     meanwhile();
     loop {
-        rung.recv_timeout(LONG).expect("the task is woken");
+        woken.recv_timeout(LONG).expect("the task is woken");
         if let Poll::Ready(output) = poll() {
             return output;
         }
@@ -115,6 +116,31 @@ fn task_is_woken_when_the_gpu_is_done() {
             block_on(task, || gate.open()).unwrap();
             sides.assert_all_was_read();
         }
+    });
+}
+
+fn woken_task_that_drops_its_transfer_has_its_memory_back_at_once() {
+    /// Keeps the thread that wakes the task waiting until the task has run.
+    struct SlowWaker(Barrier);
+    impl Wake for SlowWaker {
+        fn wake(self: Arc<Self>) {
+            self.0.wait();
+            self.0.wait();
+        }
+    }
+    Scene::new().run(|sides| {
+        let (mut transfer, gate, memory) = (sides.whole(Op::Read), Gate::new(), Arc::new(()));
+        transfer.keep_alive(memory.clone());
+        transfer.post(Post::after(&gate.stream)).unwrap();
+        let slow = Arc::new(SlowWaker(Barrier::new(2)));
+        let waker = Waker::from(slow.clone());
+        assert!(pin!(transfer.into_future()).poll(&mut Context::from_waker(&waker)).is_pending());
+        gate.open();
+        slow.0.wait();
+        assert!(transfer.poll().unwrap());
+        drop(transfer);
+        assert_eq!(Arc::strong_count(&memory), 1);
+        slow.0.wait();
     });
 }
 
@@ -198,7 +224,7 @@ fn one_thread_posts_another_polls_and_a_third_drops() {
     });
 }
 
-fn hundreds_of_transfers_fly_at_once() {
+fn hundreds_of_transfers_are_in_flight_at_once() {
     Scene::new().run(|sides| {
         let blocks = sides.scattered(300, 100);
         let transfers: Vec<_> = blocks.iter().map(|one| sides.prepare(Op::Read, [*one])).collect();

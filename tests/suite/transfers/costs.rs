@@ -230,7 +230,7 @@ fn read_and_write_make_the_same_calls() {
 fn repeated_posts_allocate_nothing() {
     let scene = Scene::new();
     let line = Line::new(&scene.importer, &scene.exporter);
-    let fleet = scene.run(|sides| {
+    let transfers = scene.run(|sides| {
         let one = |i: usize| {
             let blocks = (0..1 + i as u64).map(|j| sides.block(1024 * i as u64 + 16 * j, 0, 16));
             let mut transfer = using(METHODS[i % 2], sides.prepare(Op::Read, blocks));
@@ -239,18 +239,18 @@ fn repeated_posts_allocate_nothing() {
         };
         hold((0..40).map(one).collect::<Vec<_>>())
     });
-    scene.importer.run((fleet, line), |(fleet, line)| {
-        let (fleet, notifier) = (fleet.get(), line.notifier.get());
+    scene.importer.run((transfers, line), |(transfers, line)| {
+        let (transfers, notifier) = (transfers.get(), line.notifier.get());
         let round = |stream: HostStream, all_posted: &dyn Fn()| {
             let post = Post::after(&stream).notify(&notifier, b"a few bytes");
-            fleet.iter().for_each(|transfer| transfer.post(post).unwrap());
+            transfers.iter().for_each(|transfer| transfer.post(post).unwrap());
             all_posted();
-            fleet.iter().rev().for_each(|transfer| transfer.wait(LONG).unwrap());
+            transfers.iter().rev().for_each(|transfer| transfer.wait(LONG).unwrap());
         };
         // The first round makes all that is reused, as long as it too has to wait.
         let gate = Gate::new();
         round(gate.stream, &|| {
-            assert_stays_in_flight(&fleet[0]);
+            assert_stays_in_flight(&transfers[0]);
             gate.open();
         });
         for _ in 0..4 {

@@ -1,10 +1,9 @@
 //! The gather-scatter kernel, and when the batch call stands in for it.
 
 use cuda_ipc_cache::{CopyMethod, Kind, Op, Post};
-use testkit::sim::Controls;
 use testkit::{Memory, Test, tests};
 
-use super::scene::{Gate, LEN, Scene, Sides, complete, using};
+use super::scene::{Gate, LEN, Scene, Sides, complete, launches_and_batches, using};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -16,10 +15,6 @@ pub fn tests() -> Vec<Test> {
         batch_call_is_used_if_the_module_does_not_load,
         batch_call_is_used_for_memory_that_kernels_cannot_reach,
     ]
-}
-
-fn launches_and_batches(driver: &Controls) -> [u64; 2] {
-    ["cuLaunchKernel", "cuMemcpyBatchAsync_v2"].map(|symbol| driver.count(symbol))
 }
 
 fn the_default_takes_the_kernel_from_eight_blocks() {
@@ -131,7 +126,12 @@ fn batch_call_is_used_for_memory_that_kernels_cannot_reach() {
         );
         // The same holds for a later chunk of a range.
         let local = Memory::of_chunks(Kind::VmmFd, 0, &[LEN; 2]);
-        testkit::cu!(cuMemSetAccess(local.ptr + LEN as u64, LEN, &[1u32, 0, 1], 1usize));
+        testkit::cu!(cuMemSetAccess(
+            local.ptr + LEN as u64,
+            LEN,
+            &testkit::cuda::Access::read_only(0),
+            1
+        ));
         let sides = Sides { local, ..sides };
         let mut across = sides.prepare(Op::Read, [sides.block(LEN as u64 - 8, 0, 16)]);
         assert_eq!(across.set_method(CopyMethod::Kernel).unwrap(), CopyMethod::Batch);

@@ -94,7 +94,7 @@ fn guard_lasts_from_post_to_post() {
     });
 }
 
-fn forgetful_cache() -> RegionCache {
+fn cache_that_keeps_nothing() -> RegionCache {
     RegionCache::with_limits(Limits { max_regions: 0, ..Limits::default() }).unwrap()
 }
 
@@ -105,7 +105,8 @@ fn transfer_outlives_a_cache_that_keeps_nothing() {
     scene.run(|sides| {
         let (keys, all) = ([&*sides.shared.key], [sides.block(0, 0, LEN as u64)]);
         // SAFETY: the memory is never freed.
-        let transfer = unsafe { Transfer::prepare(&forgetful_cache(), Op::Read, 0, &keys, all) };
+        let transfer =
+            unsafe { Transfer::prepare(&cache_that_keeps_nothing(), Op::Read, 0, &keys, all) };
         transfer.unwrap().post(Post::now()).unwrap();
     });
     assert_eq!(driver.resources().legacy_mappings, 1);
@@ -117,7 +118,7 @@ fn transfer_outlives_a_cache_that_keeps_nothing() {
 fn dropped_transfers_keep_their_leases_under_contention() {
     let scene = Scene::new();
     scene.run(|sides| {
-        let (cache, keys, guard) = (forgetful_cache(), [&*sides.shared.key], Arc::new(()));
+        let (cache, keys, guard) = (cache_that_keeps_nothing(), [&*sides.shared.key], Arc::new(()));
         let blocks = sides.scattered(1000, 2048);
         let post_all = |blocks: &[Block]| {
             for (i, block) in blocks.iter().enumerate() {

@@ -46,25 +46,25 @@ fn reach_is_known_at_once_or_after_one_map() {
     let world = World::simulated(&Config { gpus: 3, non_peers: vec![(0, 2)], ..Config::default() });
     let exporter = world.spawn("exporter");
     let keys = [(); 2].map(|()| exporter.share(Kind::Legacy, LEN).key);
-    let blind = world.process("blind").env("CUDA_VISIBLE_DEVICES", "1,2").spawn();
+    let without_gpu_0 = world.process("without GPU 0").env("CUDA_VISIBLE_DEVICES", "1,2").spawn();
     fn ask((key, device): (Key, usize)) -> String {
         let answer = cache().check_reach(&key, device, Duration::ZERO);
         format!("{:?}", answer.map_err(|error| error.kind()))
     }
     exporter.stop();
-    let sighted = world.spawn("sighted");
-    let answers = [0, 1, 2].map(|device| sighted.run((keys[0].clone(), device), ask));
+    let with_all_gpus = world.spawn("with all GPUs");
+    let answers = [0, 1, 2].map(|device| with_all_gpus.run((keys[0].clone(), device), ask));
     assert_eq!(answers, ["Ok(())", "Ok(())", "Err(NoPeerAccess)"]);
     for device in [0, 1] {
-        assert_eq!(blind.run((keys[0].clone(), device), ask), "Err(Timeout)");
+        assert_eq!(without_gpu_0.run((keys[0].clone(), device), ask), "Err(Timeout)");
     }
     exporter.signal(libc::SIGCONT);
     for (device, answer) in [(0, "Ok(())"), (1, "Err(NoPeerAccess)")] {
-        eventually("the first key has told", || {
-            blind.run((keys[1].clone(), device), ask) == answer
+        eventually("the map of the first key has given the answer", || {
+            without_gpu_0.run((keys[1].clone(), device), ask) == answer
         });
     }
-    assert_eq!(blind.controls().resources().legacy_mappings, 1);
+    assert_eq!(without_gpu_0.controls().resources().legacy_mappings, 1);
 }
 
 fn transfers_share_streams_only_while_they_must() {
@@ -82,7 +82,7 @@ fn transfers_share_streams_only_while_they_must() {
         post_behind_a_gate(&transfers).open();
         eventually("the burst is over", || leased_regions() == 0);
         let gate = post_behind_a_gate(&transfers[..63]);
-        // In the burst, the first of these shared a stream with the first of those.
+        // Transfer 64 shared a stream with transfer 0 in the burst, and must not wait for it now.
         transfers[64..].iter().for_each(complete);
         gate.open();
         transfers.iter().for_each(|transfer| transfer.wait(LONG).unwrap());

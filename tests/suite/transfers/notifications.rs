@@ -5,7 +5,9 @@ use std::time::Duration;
 use cuda_ipc_cache::{Error, Mailbox, Notifier, Op, PeerAddress, Post, Result, own_id};
 use testkit::{Process, Test, World, eventually, hold, tests};
 
-use super::scene::{Gate, LONG, Line, MOMENT, Scene, complete, is_readable, leased_regions};
+use super::scene::{
+    Gate, LONG, Line, MOMENT, Scene, complete, connect, is_readable, leased_regions, open_mailbox,
+};
 
 pub const WINDOW: u32 = 1024;
 
@@ -19,8 +21,8 @@ pub fn tests() -> Vec<Test> {
         mailboxes_of_one_process_are_separate,
         closed_mailbox_and_dead_receiver_are_errors,
         damaged_address_reaches_no_mailbox,
-        one_is_sent_although_nobody_polls_the_transfer,
-        none_follows_a_failed_transfer,
+        notification_is_sent_although_nobody_polls_the_transfer,
+        no_notification_follows_a_failed_transfer,
         refused_posts_give_their_room_back,
         transfer_in_flight_at_exit_still_notifies,
     ]
@@ -49,14 +51,10 @@ fn each_senders_notifications_arrive_in_order() {
     const EACH: u32 = 3 * WINDOW;
     let world = World::new();
     let (receiver, senders) = (world.spawn("receiver"), ["a", "b"].map(|name| world.spawn(name)));
-    let (address, mailbox) = receiver.run((), |()| {
-        let mailbox = Mailbox::new().unwrap();
-        (mailbox.address().to_bytes(), hold(mailbox))
-    });
+    let (address, mailbox) = open_mailbox(&receiver);
     let sending = senders.each_ref().map(|sender| {
         sender.start(address, |address| {
-            let address = PeerAddress::from_bytes(&address).unwrap();
-            let notifiers = [(); 2].map(|()| Notifier::connect(&address).unwrap());
+            let notifiers = [(); 2].map(|()| connect(address));
             (0..EACH).for_each(|i| notifiers[i as usize % 2].send(&i.to_le_bytes(), LONG).unwrap());
             own_id().unwrap().to_bytes()
         })
@@ -182,7 +180,7 @@ fn damaged_address_reaches_no_mailbox() {
     });
 }
 
-fn one_is_sent_although_nobody_polls_the_transfer() {
+fn notification_is_sent_although_nobody_polls_the_transfer() {
     let scene = Scene::new();
     let line = Line::new(&scene.importer, &scene.exporter);
     scene.importer.run((scene.sides.clone(), line), |(sides, line)| {
@@ -195,7 +193,7 @@ fn one_is_sent_although_nobody_polls_the_transfer() {
     assert!(scene.remote_bytes() == scene.sides.first_local_bytes());
 }
 
-fn none_follows_a_failed_transfer() {
+fn no_notification_follows_a_failed_transfer() {
     let scene = Scene::new();
     let third = scene.world.spawn("third");
     let line = Line::new(&scene.importer, &third);

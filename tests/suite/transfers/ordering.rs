@@ -136,14 +136,17 @@ fn while_capturing(work: impl FnOnce(HostStream)) {
 
 fn capturing_stream_is_refused_and_its_capture_is_unharmed() {
     Scene::new().run(|sides| {
-        let (refused, flying) = (sides.whole(Op::Read), sides.prepare(Op::Read, []));
+        let (refused, in_flight) = (sides.whole(Op::Read), sides.prepare(Op::Read, []));
         let (event, gate) = (IpcEvent::new(0).unwrap(), Gate::new());
-        flying.post(Post::after(&gate.stream)).unwrap();
+        in_flight.post(Post::after(&gate.stream)).unwrap();
         while_capturing(|stream| {
             let posted = refused.post(Post::after(&stream));
-            for outcome in
-                [posted, flying.hold_back(&stream), event.record(&stream), event.hold_back(&stream)]
-            {
+            for outcome in [
+                posted,
+                in_flight.hold_back(&stream),
+                event.record(&stream),
+                event.hold_back(&stream),
+            ] {
                 assert!(matches!(outcome, Err(Error::Capturing)), "{outcome:?}");
             }
         });

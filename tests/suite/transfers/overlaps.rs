@@ -1,12 +1,12 @@
 //! Destinations that overlap each other, or a source.
 
 use cuda_ipc_cache::{
-    ArrayKey, Block, CopyMethod, CopyQueue, DType, Error, Kind, Layer, Layout, LocalArray,
-    LocalPages, Op, PageAxes, Pages, Post, RemoteKey, Result, Subscript, Transfer,
+    ArrayKey, Block, CopyMethod, CopyQueue, Error, Kind, Layer, LocalArray, LocalPages, Op,
+    PageAxes, Pages, Post, RemoteKey, Result, Subscript, Transfer,
 };
 use testkit::{Key, Memory, Shared, Test, World, cache, tests};
 
-use super::scene::{LEN, LONG, METHODS, Scene, Sides, complete, using};
+use super::scene::{LEN, LONG, METHODS, Scene, Sides, bytes, complete, using};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -19,10 +19,6 @@ pub fn tests() -> Vec<Test> {
         array_that_overwrites_a_source_is_refused,
         pages_move_within_one_cache_unless_they_meet,
     ]
-}
-
-fn bytes(shape: &[i64]) -> Layout {
-    Layout::new(DType::Int8, shape).unwrap()
 }
 
 fn arrays(op: Op, pairs: &[(ArrayKey, LocalArray)]) -> Result<Transfer> {

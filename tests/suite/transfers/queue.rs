@@ -4,12 +4,14 @@ use std::ops::Range;
 use std::time::Duration;
 
 use cuda_ipc_cache::{Block, CopyMethod, CopyQueue, ErrorKind, Kind, Op, RemoteKey};
-use testkit::sim::{Config, Controls};
+use testkit::sim::Config;
 use testkit::{
     Held, Key, Memory, Test, World, allocations, cache, eventually, hold, pattern, tests,
 };
 
-use super::scene::{LEN, LONG, MOMENT, Scene, Sides, is_readable, leased_regions, using};
+use super::scene::{
+    LEN, LONG, MOMENT, Scene, Sides, is_readable, launches_and_batches, leased_regions, using,
+};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -81,10 +83,6 @@ fn with<R>(mover: Held<parking_lot::Mutex<Mover>>, step: impl FnOnce(&mut Mover)
 
 fn load_kernels(sides: Sides) {
     using(CopyMethod::Kernel, sides.whole(Op::Read));
-}
-
-fn launches_and_batches(driver: &Controls) -> [u64; 2] {
-    ["cuLaunchKernel", "cuMemcpyBatchAsync_v2"].map(|symbol| driver.count(symbol))
 }
 
 fn read_eight(sides: Sides) {

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use cuda_ipc_cache::{Mailbox, Notifier, PeerAddress, own_id};
-use testkit::{Held, Process, Test, World, allocations, eventually, hold, pattern, tests};
+use cuda_ipc_cache::{Notifier, own_id};
+use testkit::{Test, World, allocations, eventually, hold, pattern, tests};
 
 use super::notifications::{WINDOW, connected, fill_window, receive_window};
-use super::scene::{LONG, Line, is_readable};
+use super::scene::{LONG, Line, connect, is_readable, open_mailbox};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -21,19 +21,6 @@ pub fn tests() -> Vec<Test> {
         memory_is_touched_lazily_and_given_back,
         a_send_allocates_nothing,
     ]
-}
-
-type Address = [u8; PeerAddress::LEN];
-
-fn open_mailbox(receiver: &Process) -> (Address, Held<Mailbox>) {
-    receiver.run((), |()| {
-        let mailbox = Mailbox::new().unwrap();
-        (mailbox.address().to_bytes(), hold(mailbox))
-    })
-}
-
-fn connect(address: Address) -> Notifier {
-    Notifier::connect(&PeerAddress::from_bytes(&address).unwrap()).unwrap()
 }
 
 /// The address of each ring that this process maps, and the KiB of it that are in memory.

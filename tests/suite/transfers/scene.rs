@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use cuda_ipc_cache::{
-    Block, CopyMethod, Error, Kind, Mailbox, Notifier, Op, PeerAddress, Post, Result, Transfer,
+    Block, CopyMethod, DType, Error, Kind, Layout, Mailbox, Notifier, Op, PeerAddress, Post,
+    Result, Transfer,
 };
 use rustix::event::{PollFd, PollFlags, Timespec};
 use testkit::sim::Controls;
@@ -205,6 +206,14 @@ pub fn assert_stays_in_flight(transfer: &Transfer) {
     assert!(matches!(outcome, Err(Error::Timeout { .. })), "{outcome:?}");
 }
 
+pub fn launches_and_batches(driver: &Controls) -> [u64; 2] {
+    ["cuLaunchKernel", "cuMemcpyBatchAsync_v2"].map(|symbol| driver.count(symbol))
+}
+
+pub fn bytes(shape: &[i64]) -> Layout {
+    Layout::new(DType::Int8, shape).unwrap()
+}
+
 pub fn leased_regions() -> u64 {
     cache().stats().unwrap().total.leased_regions
 }
@@ -212,6 +221,19 @@ pub fn leased_regions() -> u64 {
 pub fn is_readable(fd: &impl AsFd, timeout: Duration) -> bool {
     let timeout = Timespec::try_from(timeout).unwrap();
     rustix::event::poll(&mut [PollFd::new(fd, PollFlags::IN)], Some(&timeout)).unwrap() == 1
+}
+
+pub type Address = [u8; PeerAddress::LEN];
+
+pub fn open_mailbox(receiver: &Process) -> (Address, Held<Mailbox>) {
+    receiver.run((), |()| {
+        let mailbox = Mailbox::new().unwrap();
+        (mailbox.address().to_bytes(), hold(mailbox))
+    })
+}
+
+pub fn connect(address: Address) -> Notifier {
+    Notifier::connect(&PeerAddress::from_bytes(&address).unwrap()).unwrap()
 }
 
 /// A mailbox in one process, and a notifier for it in another.
@@ -223,14 +245,8 @@ pub struct Line {
 
 impl Line {
     pub fn new(sender: &Process, receiver: &Process) -> Self {
-        let (address, mailbox) = receiver.run((), |()| {
-            let mailbox = Mailbox::new().unwrap();
-            (mailbox.address().to_bytes(), hold(mailbox))
-        });
-        let notifier = sender.run(address, |address| {
-            hold(Notifier::connect(&PeerAddress::from_bytes(&address).unwrap()).unwrap())
-        });
-        Self { mailbox, notifier }
+        let (address, mailbox) = open_mailbox(receiver);
+        Self { mailbox, notifier: sender.run(address, |address| hold(connect(address))) }
     }
 
     /// In the sender.
