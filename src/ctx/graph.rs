@@ -18,10 +18,15 @@ pub fn keep_for_graph<T: Send + Sync + 'static>(
 ) -> Result<bool> {
     cleanup::enter()?;
     let stream = stream.as_stream().raw();
-    if stream.is_default() {
+    if stream.is_legacy() {
         return Ok(false);
     }
-    let Some(graph) = driver::captured_graph(stream)? else { return Ok(false) };
+    let graph = match driver::captured_graph(stream) {
+        // A default stream is the current context's, and there may be none.
+        Err(_) if stream.is_default() => None,
+        graph => graph?,
+    };
+    let Some(graph) = graph else { return Ok(false) };
     driver::graph_retain(graph, Kept { device, memory: Some(memory.clone()) }).map(|()| true)
 }
 

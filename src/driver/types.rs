@@ -171,4 +171,9 @@ impl RawStream {
     pub fn is_default(self) -> bool {
         self.0 <= 2
     }
+
+    /// Whether it is NULL or `CU_STREAM_LEGACY`, which cannot be captured.
+    pub fn is_legacy(self) -> bool {
+        self.0 <= 1
+    }
 }

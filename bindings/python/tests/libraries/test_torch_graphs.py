@@ -103,11 +103,14 @@ def test_graph_keeps_no_tensor_from_outside_its_capture(client, importer):
     client("buffers[0].revoke(driver.PATIENCE)")
 
 
-def test_cupys_graph_keeps_a_temporary_array(client, cupy):
-    code = """
+@pytest.mark.parametrize(
+    "stream", ["cp.cuda.Stream(non_blocking=True)", "cp.cuda.Stream(ptds=True)"]
+)
+def test_cupys_graph_keeps_a_temporary_array(client, cupy, stream):
+    code = f"""
         target = cp.zeros(2, "uint8")
         cp.cuda.Device().synchronize()
-        with cp.cuda.Stream(non_blocking=True) as stream:
+        with {stream} as stream:
             stream.begin_capture()
             target.data.copy_from_device_async(cic.map(key).to_cupy().data, 2, stream)
             graph = stream.end_capture()
