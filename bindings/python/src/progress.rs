@@ -27,7 +27,7 @@ impl Progress {
         Ok(Self(Mutex::new(Some(watchdog::Progress::new(name)?))))
     }
 
-    /// Says that the loop is alive. BothSides a pause.
+    /// Says that the loop is alive. Ends a pause.
     fn checkpoint(&self) -> Result<()> {
         self.with(watchdog::Progress::checkpoint)
     }

@@ -1,4 +1,4 @@
-"""The means to stop a PyTorch storage from being resized, which would free its memory."""
+"""The means to stop a PyTorch storage from being resized or moved, which would free its memory."""
 
 import ctypes
 import sys
@@ -16,6 +16,14 @@ def refuse_resize(size: int) -> NoReturn:
         f"resize_({size}) would free memory that a share, registration or transfer still uses; "
         "first let the share end and reclaim(), revoke() the registration, or wait for the "
         "transfer and close() it"
+    )
+
+
+def refuse_move() -> NoReturn:
+    """Stands in for the move to shared memory, on a pinned storage that a transfer keeps."""
+    raise BusyError(
+        "to move this tensor to shared memory would free the pinned memory that a transfer still "
+        "uses; send a clone(), or first wait for the transfer and close() it"
     )
 
 

@@ -20,6 +20,7 @@ use crate::scripts::Script::Storages as Script;
 ///
 /// A resize would free the memory all the same. So the first reference *locks* the storage until the
 /// last has gone: it is then not resizable, and an attribute that raises `BusyError` hides `resize_`.
+/// A host storage's move to shared memory would free it as well, so those methods are hidden too.
 #[derive(Default)]
 pub struct Storages(ManuallyDrop<SmallVec<[Reference; 1]>>);
 
@@ -29,8 +30,15 @@ struct Reference {
     lock: Option<Lock>,
 }
 
-/// The address of the storage's flag `resizable_`, unless this PyTorch has none that we can find.
-struct Lock(Option<NonZeroUsize>);
+struct Lock {
+    /// The address of the storage's flag `resizable_`, if it was found and was set.
+    flag: Option<NonZeroUsize>,
+    /// It is in host memory that is not shared yet.
+    can_move: bool,
+}
+
+/// What `share_memory_` and `torch.multiprocessing` call.
+const MOVES: [&str; 2] = ["_share_fd_cpu_", "_share_filename_cpu_"];
 
 /// The references to one storage that have not locked it.
 #[derive(Default)]
@@ -57,8 +65,9 @@ impl Storages {
     }
 
     #[inline]
-    pub fn keep(&mut self, storage: Bound<PyAny>) -> PyResult<()> {
-        let lock = Lock::take(&storage)?;
+    pub fn keep(&mut self, storage: Bound<PyAny>, is_on_host: bool) -> PyResult<()> {
+        let can_move = is_on_host && !storage.call_method0("is_shared")?.is_truthy()?;
+        let lock = Lock::take(&storage, can_move)?;
         if lock.is_none() {
             OTHERS.lock().entry(storage.as_ptr() as usize).or_default().count += 1;
         }
@@ -96,42 +105,47 @@ impl Reference {
 }
 
 impl Lock {
-    /// `None` if the storage is locked already, or was never resizable.
+    /// `None` if the storage is locked already, or needs no lock.
     #[inline]
-    fn take(storage: &Bound<PyAny>) -> PyResult<Option<Self>> {
+    fn take(storage: &Bound<PyAny>, can_move: bool) -> PyResult<Option<Self>> {
         static TOOLS: PyOnceLock<(Py<PyAny>, Option<usize>)> = PyOnceLock::new();
         let (py, method) = (storage.py(), intern!(storage.py(), "resize_"));
         let (refuse, offset) = TOOLS.get_or_try_init(py, || {
             let offset = Script.call(py, "resizable_offset", ())?.extract()?;
             PyResult::Ok((Script.get(py, "refuse_resize")?.unbind(), offset))
         })?;
-        let Some(offset) = offset else {
-            let is_locked = storage.getattr(method)?.is(refuse);
-            return storage.setattr(method, refuse).map(|()| (!is_locked).then_some(Self(None)));
-        };
-        // Python converts a large number faster to a signed type.
-        let flag = storage.getattr(intern!(py, "_cdata"))?.extract::<i64>()? as usize + offset;
-        // SAFETY: the object keeps its `StorageImpl`, in which the flag is at that offset.
-        if !unsafe { (flag as *mut bool).replace(false) } {
+        let refuse_move = can_move.then(|| Script.get(py, "refuse_move")).transpose()?;
+        if (can_move || offset.is_none()) && storage.getattr(method)?.is(refuse) {
             return Ok(None);
         }
-        let lock = Self(NonZeroUsize::new(flag));
-        match storage.setattr(method, refuse) {
-            Ok(()) => Ok(Some(lock)),
-            Err(error) => {
-                lock.set_resizable();
-                Err(error)
+        let mut lock = Self { flag: None, can_move };
+        if let Some(offset) = offset {
+            // Python converts a large number faster to a signed type.
+            let flag = storage.getattr(intern!(py, "_cdata"))?.extract::<i64>()? as usize + offset;
+            // SAFETY: the object keeps its `StorageImpl`, in which the flag is at that offset.
+            if unsafe { (flag as *mut bool).replace(false) } {
+                lock.flag = NonZeroUsize::new(flag);
+            } else if !can_move {
+                return Ok(None);
             }
         }
+        storage.setattr(method, refuse).inspect_err(|_| lock.set_resizable())?;
+        if let Some(refuse_move) = refuse_move {
+            MOVES.iter().try_for_each(|method| storage.setattr(method, &refuse_move))?;
+        }
+        Ok(Some(lock))
     }
 
-    fn set_resizable(self) {
+    fn set_resizable(&self) {
         // SAFETY: the caller has a reference to the storage whose flag it is.
-        self.0.inspect(|flag| unsafe { (flag.get() as *mut bool).write(true) });
+        self.flag.inspect(|flag| unsafe { (flag.get() as *mut bool).write(true) });
     }
 
     fn release(self, storage: &Bound<PyAny>) {
         self.set_resizable();
         gil_queue::report(storage.py(), storage.delattr(intern!(storage.py(), "resize_")));
+        if self.can_move {
+            gil_queue::report(storage.py(), MOVES.iter().try_for_each(|it| storage.delattr(it)));
+        }
     }
 }

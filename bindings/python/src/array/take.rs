@@ -58,7 +58,7 @@ impl Array {
             Some(library @ Library::Torch) => {
                 let (description, storage) = Torch::import(py)?.describe(object)?;
                 let mut kept = Storages::default();
-                kept.keep(storage)?;
+                kept.keep(storage, description.device.is_none())?;
                 Self::new(description, KeepAlive::Storage(kept), Producer::Known(library))
             }
             Some(library @ Library::Cupy) => {

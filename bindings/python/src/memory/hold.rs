@@ -122,7 +122,7 @@ impl Hold {
         }
     }
 
-    /// BothSides a lease on which the program may have queued work.
+    /// Ends a lease on which the program may have queued work.
     fn release_exposed(&mut self, lease: Mapping) {
         // Before the exporter can reuse the addresses.
         self.read_only.take();

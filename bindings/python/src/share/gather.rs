@@ -141,7 +141,7 @@ impl<'py> Arrays<'py> {
         let (device, is_read_only) = (device.map(|it| it as u32), layout.is_readonly());
         self.ranges.push(Range { start, end, device, widest, is_read_only });
         match storage {
-            Some(storage) if is_torch => self.kept.storages.keep(storage)?,
+            Some(storage) if is_torch => self.kept.storages.keep(storage, false)?,
             other => self.objects.extend(other),
         }
         Ok(number)

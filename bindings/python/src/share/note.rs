@@ -72,7 +72,7 @@ impl Writer {
         layout.write_to(&mut self.bytes);
     }
 
-    /// BothSides the note with `nest`. `correct` gives each array's final range and offset.
+    /// Ends the note with `nest`. `correct` gives each array's final range and offset.
     pub fn finish(self, mut correct: impl FnMut(u32, u64) -> (u32, u64), nest: &[u8]) -> Vec<u8> {
         let Self { mut bytes, places } = self;
         bytes[MAGIC.len() + 1..][..4].copy_from_slice(&(places.len() as u32).to_le_bytes());

@@ -141,6 +141,23 @@ def test_tensor_that_has_outgrown_its_storage_is_refused(importer, call):
         importer(call, key=key)
 
 
+@pytest.mark.parametrize(
+    "pinned", ["torch.zeros(8).pin_memory()", "torch.zeros(8, pin_memory=True)"]
+)
+def test_pinned_tensor_in_use_cannot_move_to_shared_memory(exporter, importer, pinned):
+    code = f"""
+        was_resizable = (tensor := {pinned}).untyped_storage().resizable()
+        transfers = [cic.Transfer("read", key, tensor) for _ in range(2)]
+    """
+    importer(code, key=exporter.register("full(1)"))
+    for _ in range(2):
+        with pytest.raises(cic.BusyError, match="shared memory"):
+            importer("tensor.share_memory_(); None")
+        importer("with transfers.pop(0) as transfer: transfer.post()")
+    assert importer("tensor.untyped_storage().resizable() == was_resizable")
+    assert importer("tensor.share_memory_().tolist()") == [1] * 8
+
+
 def test_storage_that_was_not_resizable_stays_so(exporter):
     code = """
         tensor = cic.SharedBuffer(8).to_torch()
