@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::layout::Reference;
-use super::shared::{Census, FD_BYTES};
+use super::shared::{FD_BYTES, KnownLiveness};
 use super::store::{Hold, Store};
 use crate::abi::{
     INVALID_HANDLE, INVALID_VALUE, OPERATING_SYSTEM, Opaque, Outcome, UNKNOWN, require,
@@ -32,7 +32,7 @@ impl Hold {
         file.seek(SeekFrom::Start(byte)).or(Err(OPERATING_SYSTEM))?;
         require(sys::lock_byte(&file, byte, false), OPERATING_SYSTEM)?;
         self.record().has_had_fd.store(1, SeqCst);
-        self.store.announce(self.reference);
+        self.store.count_new_holder(self.reference);
         Ok(file.into_raw_fd())
     }
 }
@@ -52,7 +52,7 @@ impl Store {
         let reference = Reference(u64::from_le_bytes(handle.0[0]));
         require(self.encode(reference) == handle, INVALID_VALUE)?;
         // A record that nobody keeps is gone, even if its slot has yet to reclaim it.
-        require(self.shared.is_pinned(reference, &mut Census::default()), INVALID_HANDLE)?;
+        require(self.shared.is_pinned(reference, &mut KnownLiveness::default()), INVALID_HANDLE)?;
         let hold = self.hold(reference).ok_or(INVALID_HANDLE)?;
         require(self.shared.process_is_alive(hold.description().creator), INVALID_HANDLE)?;
         Ok(hold)

@@ -32,7 +32,7 @@ pub struct Shared {
 
 /// Remembers which slots are alive for the length of one scan.
 #[derive(Default)]
-pub struct Census(HashMap<usize, bool>);
+pub struct KnownLiveness(HashMap<usize, bool>);
 
 fn open_sized(path: &Path, len: u64) -> io::Result<File> {
     let mut options = File::options();
@@ -145,14 +145,14 @@ impl Shared {
         &self,
         reference: Reference,
         except: Option<usize>,
-        census: &mut Census,
+        known: &mut KnownLiveness,
     ) -> bool {
         self.record(reference).holders.iter().enumerate().any(|(word, bits)| {
             let mut bits = bits.load(SeqCst);
             while bits != 0 {
                 let slot = word * 64 + bits.trailing_zeros() as usize;
                 if Some(slot) != except
-                    && *census.0.entry(slot).or_insert_with(|| self.slot_is_alive(slot))
+                    && *known.0.entry(slot).or_insert_with(|| self.slot_is_alive(slot))
                 {
                     return true;
                 }
@@ -162,23 +162,23 @@ impl Shared {
         })
     }
 
-    pub fn is_pinned(&self, reference: Reference, census: &mut Census) -> bool {
+    pub fn is_pinned(&self, reference: Reference, known: &mut KnownLiveness) -> bool {
         let has_fd = || {
             self.record(reference).has_had_fd.load(SeqCst) != 0
                 && sys::byte_is_locked(&self.probe, FD_BYTES + reference.index() as u64)
         };
         // An importer sets its bit before it closes the fd, so the bits are read again last.
-        self.has_holder(reference, None, census)
+        self.has_holder(reference, None, known)
             || has_fd()
-            || self.has_holder(reference, None, census)
+            || self.has_holder(reference, None, known)
     }
 
     /// Bytes on each GPU that a living process or an open fd keeps.
     pub fn memory_in_use(&self) -> [u64; MAX_GPUS] {
-        let (mut bytes, mut census) = ([0; MAX_GPUS], Census::default());
+        let (mut bytes, mut known) = ([0; MAX_GPUS], KnownLiveness::default());
         for reference in self.records(|_| true).filter(|&reference| self.is_in_use(reference)) {
             let block = self.record(reference).description.load();
-            if block.kind == kind::BLOCK && self.is_pinned(reference, &mut census) {
+            if block.kind == kind::BLOCK && self.is_pinned(reference, &mut known) {
                 bytes[block.gpu as usize] += block.size;
             }
         }

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use super::layout::{
     Description, GROUP_RECORDS, PAGE, Record, Reference, SEGMENT_PAGES, SEGMENTS, SLOTS, kind,
 };
-use super::shared::{ALIVE_BYTES, CLAIM_BYTES, Census, Shared};
+use super::shared::{ALIVE_BYTES, CLAIM_BYTES, KnownLiveness, Shared};
 use crate::abi::{OUT_OF_MEMORY, Outcome, require};
 use crate::extents::Extents;
 use crate::sys::{self, Map, locked};
@@ -75,10 +75,10 @@ impl Store {
         for reference in shared.records(|_| true) {
             self.set_bit(reference, false);
         }
-        let (mut kept_pages, mut census) = (HashSet::new(), Census::default());
+        let (mut kept_pages, mut known) = (HashSet::new(), KnownLiveness::default());
         let mut charged = [0; crate::MAX_GPUS];
         for reference in shared.records(|claim| claim == self.claim()) {
-            if !shared.is_in_use(reference) || self.end(reference, &mut census) {
+            if !shared.is_in_use(reference) || self.end(reference, &mut known) {
                 inventory.free_records.push(reference.index());
                 continue;
             }
@@ -109,12 +109,13 @@ impl Store {
         }
     }
 
-    /// Closes a forked child's copy of the locks, which would make its parent seem immortal.
+    /// Closes a forked child's copy of the locks, with which a dead parent would still seem alive.
     pub fn forget_in_child(&self) {
         // SAFETY: the store is never dropped, and a forked child never uses it.
         unsafe { libc::close(self.locks.as_raw_fd()) };
     }
 
+    /// What marks a segment or a group of records as this slot's.
     fn claim(&self) -> u32 {
         self.slot as u32 + 1
     }
@@ -131,10 +132,10 @@ impl Store {
     }
 
     /// Ends a record's generation unless it is pinned.
-    fn end(&self, reference: Reference, census: &mut Census) -> bool {
+    fn end(&self, reference: Reference, known: &mut KnownLiveness) -> bool {
         let state = &self.shared.record(reference).state;
         let seen = state.load(SeqCst);
-        !self.shared.is_pinned(reference, census)
+        !self.shared.is_pinned(reference, known)
             && state.compare_exchange(seen, next_generation(seen), SeqCst, SeqCst).is_ok()
     }
 
@@ -142,7 +143,7 @@ impl Store {
         if !self.shared.is_in_use(reference) {
             return;
         }
-        if !self.end(reference, &mut Census::default()) {
+        if !self.end(reference, &mut KnownLiveness::default()) {
             return inventory.retired.push_back(reference);
         }
         inventory.free_records.push(reference.index());
@@ -236,7 +237,7 @@ impl Store {
                 return None;
             }
             self.set_bit(reference, true);
-            if !self.announce(reference) {
+            if !self.count_new_holder(reference) {
                 self.set_bit(reference, false);
                 return None;
             }
@@ -245,8 +246,8 @@ impl Store {
         Some(Hold { store: self, reference })
     }
 
-    /// Makes a concurrent [`Self::end`] fail; false if one has won.
-    pub(super) fn announce(&self, reference: Reference) -> bool {
+    /// Makes a concurrent [`Self::end`] fail. False if the record has ended already.
+    pub(super) fn count_new_holder(&self, reference: Reference) -> bool {
         let count = |state: u64| {
             reference
                 .matches(state)
@@ -285,7 +286,11 @@ impl Hold {
     /// Bars new imports, and tells whether another process still has one.
     pub fn withdraw(&self) -> bool {
         self.record().withdrawn.store(1, SeqCst);
-        self.store.shared.has_holder(self.reference, Some(self.store.slot), &mut Census::default())
+        self.store.shared.has_holder(
+            self.reference,
+            Some(self.store.slot),
+            &mut KnownLiveness::default(),
+        )
     }
 }
 

@@ -66,8 +66,8 @@ impl<'a> Warp<'a> {
         self.initialize(block_index, threads.start);
         self.live = Mask::MAX >> (LANES as u64 - (threads.end - threads.start));
         self.park(0, self.live, false);
-        // Running the hindmost path first lets lanes meet again after a branch.
-        while let Some(next) = self.hindmost() {
+        // Running the path at the earliest instruction first lets lanes meet again after a branch.
+        while let Some(next) = self.earliest_path() {
             let path = self.parked.swap_remove(next);
             self.follow(path)?;
         }
@@ -100,7 +100,7 @@ impl<'a> Warp<'a> {
         }
     }
 
-    fn hindmost(&self) -> Option<usize> {
+    fn earliest_path(&self) -> Option<usize> {
         let ready = self.parked.iter().enumerate().filter(|(_, path)| !path.blocked);
         ready.min_by_key(|(_, path)| path.at).map(|(index, _)| index)
     }

@@ -168,7 +168,7 @@ impl Memory {
             if is_early && emptied && driver.config.pool_reuses_mapped_memory {
                 self.heaps.freed_early.insert((parent, block_size), block);
             }
-            if self.pools.lose_member(pool, placement.region) {
+            if self.pools.remove_member(pool, placement.region) {
                 self.heaps.room.remove(&parent);
             }
         }

@@ -161,7 +161,7 @@ impl Memory {
             imports.windows.remove(&(parent, block));
         }
         if let Parent::Pool(pool) = parent {
-            self.pools.lose_member(pool, placement.region);
+            self.pools.remove_member(pool, placement.region);
         }
         counter(driver, parent).sub(1);
     }

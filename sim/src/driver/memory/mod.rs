@@ -123,10 +123,10 @@ fn import_shareable(
     )?;
     let is_visible = driver.ordinal(description.gpu as usize).is_some();
     require(is_visible || handle_type != FABRIC, INVALID_DEVICE)?;
-    let is_fragile = handle_type == FABRIC && driver.config.fabric_faults_after_death;
+    let faults_after_death = handle_type == FABRIC && driver.config.fabric_faults_after_death;
     Ok(Shareable {
         ordinal: driver.ordinal_of_import(description.gpu)?,
-        dies_with: if is_fragile { description.creator } else { 0 },
+        dies_with: if faults_after_death { description.creator } else { 0 },
         hold,
     })
 }

@@ -85,7 +85,7 @@ impl Space {
         Ok(index)
     }
 
-    /// Ends a region, and tells whether it was idle. `verb` names the deed if it was not.
+    /// Ends a region, and tells whether it was idle. If not, `verb` begins the report of the misuse.
     pub fn remove_region(&mut self, driver: &Driver, index: u32, verb: &str) -> bool {
         let region = driver.table.region(index);
         let Facts { start, size, kind, .. } = region.facts.load();

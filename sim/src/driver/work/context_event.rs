@@ -40,7 +40,7 @@ pub fn wait(driver: &'static Driver, context: u64, handle: u64) -> Outcome {
         driver.captures.break_one(driver, origin, STREAM_CAPTURE_UNSUPPORTED, cause)?;
     }
     event::wait_in_stream(driver, stream_ref.stream.handle(), handle, 0)?;
-    // The places are all in one stream, so the later is the greater.
+    // The points are all in one stream, so the later is the greater.
     stream_ref.context.barrier.fetch_max(stream_ref.stream.end().0, Release);
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::abi::{ILLEGAL_ADDRESS, INVALID_VALUE, Outcome, require};
 use crate::driver::Driver;
-use crate::driver::memory::table::{Access, Facts, Region, RegionPin};
+use crate::driver::memory::table::{Access, Facts, Region, RegionPin, kind};
 
 /// The first stretch of a range that is contiguous for the CPU.
 pub struct Span {
@@ -26,13 +26,14 @@ impl Driver {
             Err(self
                 .misuse(INVALID_VALUE, format_args!("accessed {len} bytes at {address:#x}, {why}")))
         };
-        let overrun =
-            |from, why| match self.config.import_overrun_faults && self.is_vmm_import(from) {
-                true => refuse(why)
-                    .inspect_err(|_| self.fault(ILLEGAL_ADDRESS))
-                    .or(Err(ILLEGAL_ADDRESS)),
-                false => refuse(why),
-            };
+        let is_vmm_import =
+            |at| self.facts(at).is_some_and(|it| it.kind == kind::VMM && it.is_import != 0);
+        let overrun = |from, why| match self.config.import_overrun_faults && is_vmm_import(from) {
+            true => {
+                refuse(why).inspect_err(|_| self.fault(ILLEGAL_ADDRESS)).or(Err(ILLEGAL_ADDRESS))
+            }
+            false => refuse(why),
+        };
         let Some(region) = self.region_at(address) else {
             require(address != 0 && address.checked_add(len).is_some(), INVALID_VALUE)?;
             return Ok(Span { bytes: address, len, region: None });

@@ -41,7 +41,7 @@ struct Pool {
     is_exported: bool,
     dies_with: u64,
     access: Access,
-    /// Destroys still to come. At zero the pool stays only for its members.
+    /// How often it has been made or imported, less its destroys. At zero it stays only for its members.
     references: u64,
     /// The regions of its allocations or imported pointers.
     members: HashSet<u32>,
@@ -127,8 +127,8 @@ impl Pools {
         }
     }
 
-    /// Tells whether that was the end of the pool.
-    pub fn lose_member(&mut self, handle: u64, region: u32) -> bool {
+    /// Tells whether the pool has gone with it, as a destroyed one does with its last member.
+    pub fn remove_member(&mut self, handle: u64, region: u32) -> bool {
         self.pools.entry(handle).and_modify(|pool| {
             pool.members.remove(&region);
             pool.attributes.count_free(region);
@@ -214,7 +214,7 @@ pub fn trim(driver: &Driver, handle: u64, _keep: u64) -> Outcome {
 }
 
 impl Memory {
-    fn gain_member(&mut self, driver: &Driver, handle: u64, address: u64) -> Outcome<u64> {
+    fn add_member(&mut self, driver: &Driver, handle: u64, address: u64) -> Outcome<u64> {
         self.pools.get(driver, handle)?.members.insert(driver.table.index_at(address).unwrap_or(0));
         Ok(address)
     }
@@ -238,7 +238,7 @@ pub fn allocate(
     let address = memory.allocate(driver, Parent::Pool(handle), gpu, facts, access)?;
     let region = driver.table.index_at(address).unwrap_or(0);
     memory.pools.get(driver, handle)?.attributes.count_allocation(region, size);
-    out.set(memory.gain_member(driver, handle, address)?)
+    out.set(memory.add_member(driver, handle, address)?)
 }
 
 pub fn allocate_from_current(

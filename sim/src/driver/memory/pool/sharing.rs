@@ -82,7 +82,7 @@ pub fn import_pointer(
         Some(address) => address,
         None => memory.open_import(driver, share, Parent::Pool(handle), handle, facts, access)?,
     };
-    out.set(memory.gain_member(driver, handle, address)?)
+    out.set(memory.add_member(driver, handle, address)?)
 }
 
 /// Calls in progress: destroys in the upper half, imports and exports in the lower.

@@ -100,7 +100,7 @@ pub fn map(
 
 pub fn unmap(driver: &Driver, address: u64, size: u64) -> Outcome {
     let mut memory = driver.memory();
-    let Some(chunks) = memory.vmm.tiling(address, size) else {
+    let Some(chunks) = memory.vmm.chunks_of(address, size) else {
         let what = format!(
             "unmapped {size} bytes at {address:#x}, which are not whole mappings, or were unmapped \
              already"
@@ -142,7 +142,7 @@ pub fn set_access(
         );
         Ok((region, grant(driver, region.access(), gpu, grants)?))
     };
-    let changes = memory.vmm.tiling(address, size).ok_or(INVALID_VALUE)?.into_iter().map(change);
+    let changes = memory.vmm.chunks_of(address, size).ok_or(INVALID_VALUE)?.into_iter().map(change);
     changes
         .collect::<Outcome<Vec<_>>>()?
         .into_iter()

@@ -72,22 +72,13 @@ impl Vmm {
     }
 
     /// The chunks that make up exactly this range.
-    fn tiling(&self, address: u64, size: u64) -> Option<Vec<Chunk>> {
+    fn chunks_of(&self, address: u64, size: u64) -> Option<Vec<Chunk>> {
         let end = address.checked_add(size)?;
         let chunks: Vec<Chunk> = self.chunks.range(address..end).map(|(_, &chunk)| chunk).collect();
         let reached = chunks
             .iter()
             .try_fold(address, |next, chunk| (chunk.start == next).then_some(next + chunk.size))?;
         (size != 0 && reached == end).then_some(chunks)
-    }
-}
-
-impl Driver {
-    /// Whether an address is mapped to another process's VMM memory.
-    pub(in crate::driver) fn is_vmm_import(&self, address: u64) -> bool {
-        let vmm = &self.memory().vmm;
-        let chunk = self.facts(address).and_then(|facts| vmm.chunks.get(&facts.start));
-        chunk.is_some_and(|chunk| !vmm.handles[&chunk.handle].block.hold.is_own())
     }
 }
 
