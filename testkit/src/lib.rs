@@ -31,7 +31,7 @@ pub use heap::{allocations, heap_growth};
 pub use memory::{HostStream, Memory, VMM};
 pub use process::{Ending, Mishap, Pending, Process, Spawn};
 pub use raw::{Argument, InContext, must_repeat, repeat_when_out_of_memory, symbol};
-pub use steps::{Shared, cache, close_call, open_call, open_fds, pattern, portable_key};
+pub use steps::{Shared, cache, close_call, connect, open_call, open_fds, pattern, portable_key};
 pub use wire::{Key, Wire};
 pub use world::{World, driver_label, is_real};
 

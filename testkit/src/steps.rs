@@ -1,7 +1,7 @@
 //! The steps that most stories are made of.
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use cuda_ipc_cache::{Kind, Mapping, RegionCache, Registration};
+use cuda_ipc_cache::{Kind, Mailbox, Mapping, Notifier, PeerAddress, RegionCache, Registration};
 
 use crate::{Held, Key, Memory, PATIENTLY, Process, eventually, hold};
 
@@ -16,6 +16,12 @@ pub fn portable_key(
 ) -> cuda_ipc_cache::Result<cuda_ipc_cache::RemoteKey> {
     // SAFETY: each test decides when the memory is freed.
     unsafe { registration.portable_key() }
+}
+
+/// A notifier for the address that [`Process::open_mailbox`] gave, inside a process.
+#[track_caller]
+pub fn connect(address: &[u8]) -> Notifier {
+    Notifier::connect(&PeerAddress::from_bytes(address).unwrap()).unwrap()
 }
 
 /// Bytes that differ with the seed, and do not repeat with the offset.
@@ -116,6 +122,15 @@ impl Process {
             let mapping = cache().map(&shared.key, 0).unwrap();
             shared.check(&mapping);
             hold(mapping)
+        })
+    }
+
+    /// Opens a mailbox, and gives the bytes of its address too.
+    #[track_caller]
+    pub fn open_mailbox(&self) -> (Vec<u8>, Held<Mailbox>) {
+        self.run((), |()| {
+            let mailbox = Mailbox::new().unwrap();
+            (mailbox.address().to_bytes().to_vec(), hold(mailbox))
         })
     }
 

@@ -4,9 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use cuda_ipc_cache::{
-    Error, Kind, Notifier, Op, PeerAddress, Post, SharedBuffer, Stream, Transfer, shutdown,
-};
+use cuda_ipc_cache::{Error, Kind, Op, Post, SharedBuffer, Stream, Transfer, shutdown};
 use testkit::{
     Held, HostStream, MIB, PATIENCE, Process, Test, World, cache, close_call, cu, eventually,
     pattern, sim, tests,
@@ -75,7 +73,7 @@ fn post_copies(stage: &Stage, subject: &Process) -> Held<Vec<Transfer>> {
     let targets = [stage.idle.clone(), stage.leased.clone()];
     subject.run((local, targets, stage.address.clone()), |(local, targets, address)| {
         let local = Arc::new(local.take());
-        let notifier = Notifier::connect(&PeerAddress::from_bytes(&address).unwrap()).unwrap();
+        let notifier = testkit::connect(&address);
         let mut transfers = Vec::new();
         for (method, targets) in METHODS.into_iter().zip(targets) {
             for target in targets {

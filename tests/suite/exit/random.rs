@@ -30,7 +30,7 @@ fn exits_at_random_moments_are_silent() {
     let (exits, first_seed) = (setting("CIC_TEST_EXITS", exits), setting("CIC_TEST_SEED", 1));
     let stage = Stage::new();
     let keys = Vec::from_iter(stage.idle.iter().chain(&stage.leased).map(|s| s.key.clone()));
-    stage.partner.start(stage.mailbox, trade);
+    stage.partner.start(stage.mailbox, exchange_keys);
     for seed in first_seed..first_seed + exits {
         let mut rng = Rng::with_seed(seed);
         let regions = ["0", "3", "inf"][rng.usize(..3)];
@@ -57,9 +57,9 @@ fn exits_at_random_moments_are_silent() {
         assert!(check.is_ok(), "with CIC_TEST_SEED={seed}");
     }
     stage.partner.run(stage.address.clone(), |address| {
-        let notifier = Notifier::connect(&PeerAddress::from_bytes(&address).unwrap()).unwrap();
+        let notifier = testkit::connect(&address);
         notifier.send(STOP, PATIENCE).unwrap();
-        testkit::eventually("the trader stops", || STEPS.load(Relaxed) == 1);
+        testkit::eventually("the partner has stopped", || STEPS.load(Relaxed) == 1);
     });
     stage.finish();
 }
@@ -83,7 +83,7 @@ fn allow(result: Result<()>, kinds: &[ErrorKind]) {
 }
 
 /// The partner maps each key that it is sent, answers with one of its own, and soon revokes that.
-fn trade(mailbox: Held<Mailbox>) {
+fn exchange_keys(mailbox: Held<Mailbox>) {
     let mut _offered = None;
     loop {
         let note = mailbox.get().receive(Duration::MAX).unwrap().unwrap().bytes;
@@ -116,7 +116,7 @@ fn start_load((seed, keys, address): (u64, Vec<Key>, Vec<u8>)) {
         keys,
         local: Arc::new(SharedBuffer::new(0, LEN).unwrap()),
         mailbox: Mailbox::new().unwrap(),
-        notifier: Notifier::connect(&PeerAddress::from_bytes(&address).unwrap()).unwrap(),
+        notifier: testkit::connect(&address),
     });
     for thread in 0..4 {
         let (load, mut rng) = (load.clone(), Rng::with_seed(seed << 8 | thread));

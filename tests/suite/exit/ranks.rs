@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use cuda_ipc_cache::{Event, Events, Kind, Mailbox, Notifier, PeerAddress, shutdown, watchdog};
-use testkit::{MIB, PATIENCE, Process, Test, World, cache, eventually, hold, sim, tests};
+use cuda_ipc_cache::{Event, Events, Kind, shutdown, watchdog};
+use testkit::{MIB, PATIENCE, Process, Test, World, cache, eventually, sim, tests};
 
 use super::hangs::{self, HARD, assert_within, handled, patient, watched};
 use super::stage::{await_log, outcome};
@@ -26,17 +26,14 @@ fn waits_on_a_stuck_peer_fail_at_once_and_work_again_when_it_recovers() {
     let (stuck, peer) = (watched(&world, "stuck").spawn(), patient(&world, "peer").spawn());
     let (theirs, ours) = (stuck.share(Kind::VmmFd, MIB), peer.share(Kind::Legacy, MIB));
     let lease = stuck.lease(&ours);
-    let address = stuck.run((), |()| {
-        let mailbox = Mailbox::new().unwrap();
-        (mailbox.address().to_bytes().to_vec(), hold(mailbox)).0
-    });
+    let (address, _) = stuck.open_mailbox();
     peer.run((), |()| _ = Events::global().unwrap());
     hangs::set_handler(&peer);
     stuck.controls().hang(EXPORT);
 
     let waits = [
         peer.start(address, |address| {
-            let notifier = Notifier::connect(&PeerAddress::from_bytes(&address).unwrap()).unwrap();
+            let notifier = testkit::connect(&address);
             outcome((0..2000).try_for_each(|_| notifier.send(b"unread", Duration::MAX)))
         }),
         peer.start(ours.registration, |held| outcome(held.get().revoke(Duration::MAX))),

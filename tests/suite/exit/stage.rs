@@ -107,10 +107,7 @@ impl Stage {
         let partner = world.spawn("partner");
         let each_kind = || world.kinds().into_iter().map(|kind| partner.share(kind, MIB)).collect();
         let (idle, leased) = (each_kind(), each_kind());
-        let (address, mailbox) = partner.run((), |()| {
-            let mailbox = Mailbox::new().unwrap();
-            (mailbox.address().to_bytes().to_vec(), hold(mailbox))
-        });
+        let (address, mailbox) = partner.open_mailbox();
         Self { partner, idle, leased, mailbox, address, world }
     }
 

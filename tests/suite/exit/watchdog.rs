@@ -6,9 +6,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use cuda_ipc_cache::watchdog::Progress;
-use cuda_ipc_cache::{
-    Event, Events, Kind, Mailbox, Notifier, Op, PeerAddress, Post, SharedBuffer, Transfer,
-};
+use cuda_ipc_cache::{Event, Events, Kind, Mailbox, Op, Post, SharedBuffer, Transfer};
 use testkit::{MIB, PATIENCE, Test, World, cache, eventually, hold, sim, tests};
 
 use super::hangs::{self, HARD, handled, watched};
@@ -95,7 +93,7 @@ fn a_close_that_never_returns_leaves_hits_and_messages_flowing() {
 
     importer.run(kept.key.clone(), |key| (0..1000).for_each(|_| _ = cache().map(&key, 0).unwrap()));
     healthy.run((address, kept.registration), |(address, registration)| {
-        let notifier = Notifier::connect(&PeerAddress::from_bytes(&address).unwrap()).unwrap();
+        let notifier = testkit::connect(&address);
         notifier.send(b"still here", PATIENCE).unwrap();
         // The importer cannot close it, so this must not succeed.
         assert_eq!(outcome(registration.get().revoke(Duration::from_millis(100))), "Timeout");

@@ -73,7 +73,7 @@ pub fn directory(world: &World, name: &str, mode: u32) -> PathBuf {
 }
 
 /// Maps, revokes under a lease, and loses first an importer and then the exporter.
-pub fn play_the_whole_story(
+pub fn share_revoke_and_kill(
     world: &World,
     kind: Kind,
     exporter: Process,
@@ -105,7 +105,7 @@ fn siblings_that_may_not_trace_each_other_share_memory(kind: Kind) {
     let world = World::new();
     let exporter = start_as(USER, world.process("exporter"));
     let pid = exporter.pid();
-    let holder = play_the_whole_story(&world, kind, exporter, |name| {
+    let holder = share_revoke_and_kill(&world, kind, exporter, |name| {
         let importer = start_as(USER, world.process(name));
         importer.run(pid, |pid| {
             let pidfd = pidfd_open(Pid::from_raw(pid as i32).unwrap(), PidfdFlags::empty());
@@ -127,7 +127,7 @@ fn equal_pids_in_separate_namespaces_are_separate_peers(kind: Kind) {
         assert_eq!(process.run((), |()| std::process::id()), 1);
         process
     };
-    let holder = play_the_whole_story(&world, kind, new("exporter"), new);
+    let holder = share_revoke_and_kill(&world, kind, new("exporter"), new);
     assert_eq!(holder.pid, None);
 }
 
@@ -153,7 +153,7 @@ fn one_shared_directory_joins_separate_networks(kind: Kind) {
     let new = |name: &str, dir: &Path| {
         start_as(USER, contained(&world, name, namespaces).set("SOCKET_DIR", dir))
     };
-    play_the_whole_story(&world, kind, new("exporter", &sockets), |name| new(name, &mounted));
+    share_revoke_and_kill(&world, kind, new("exporter", &sockets), |name| new(name, &mounted));
 }
 
 fn another_network_is_unreachable_and_the_error_names_the_setting() {
@@ -197,7 +197,7 @@ fn another_user_maps_once_the_exporter_allows_it(kind: Kind) {
         let sockets = directory(&world, "sockets", 0o1777);
         let new = |name: &str| contained(&world, name, namespaces).set("SOCKET_DIR", &sockets);
         let exporter = start_as(USER, new("exporter").set("ALLOW_OTHER_USERS", "Yes"));
-        play_the_whole_story(&world, kind, exporter, |name| start_as(OTHER_USER, new(name)));
+        share_revoke_and_kill(&world, kind, exporter, |name| start_as(OTHER_USER, new(name)));
     }
 }
 

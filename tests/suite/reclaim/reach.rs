@@ -6,7 +6,7 @@ use std::path::Path;
 use cuda_ipc_cache::{Kind, register};
 use testkit::{Key, Memory, Process, Test, World, cache, eventually, tests};
 
-use super::containers::{NETWORK, USER, contained, directory, play_the_whole_story, start_as};
+use super::containers::{NETWORK, USER, contained, directory, share_revoke_and_kill, start_as};
 use super::steps::LEN;
 
 pub fn tests() -> Vec<Test> {
@@ -49,7 +49,7 @@ fn whoever_answers_is_on_this_node_whatever_its_boot_id() {
             let sockets = directory(&world, "sockets", 0o1777);
             let sockets = if namespaces.is_empty() { Path::new("") } else { &sockets };
             let exporter = start(&world, "exporter", exporters, namespaces, sockets);
-            play_the_whole_story(&world, Kind::Legacy, exporter, |name| {
+            share_revoke_and_kill(&world, Kind::Legacy, exporter, |name| {
                 start(&world, name, importers, namespaces, sockets)
             });
         }

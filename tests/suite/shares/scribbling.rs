@@ -4,8 +4,8 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
-use cuda_ipc_cache::{Kind, Mailbox, Notifier, PeerAddress};
-use testkit::{Test, World, hold, pattern, skip, tests};
+use cuda_ipc_cache::Kind;
+use testkit::{Test, World, connect, hold, pattern, skip, tests};
 
 use super::steps::{LEN, PATIENTLY, Steps, bytes_of};
 
@@ -38,25 +38,19 @@ fn areas() -> Vec<Area> {
 
 fn an_importer_that_scribbles_on_shared_memory_harms_only_itself() {
     let world = World::new();
-    let [sender, vandal, other] = ["sender", "vandal", "other"].map(|name| world.spawn(name));
-    let (address, mailbox) = sender.run((), |()| {
-        let mailbox = Mailbox::new().unwrap();
-        (mailbox.address().to_bytes(), hold(mailbox))
-    });
-    let connect = |address: [u8; PeerAddress::LEN]| {
-        hold(Notifier::connect(&PeerAddress::from_bytes(&address).unwrap()).unwrap())
-    };
+    let [sender, faulty, other] = ["sender", "faulty", "other"].map(|name| world.spawn(name));
+    let (address, mailbox) = sender.open_mailbox();
     let (registered, both) = (sender.share(Kind::Legacy, LEN), sender.send(Kind::Legacy, 1));
-    let [(_, _), (opened, notifier)] = [&vandal, &other].map(|importer| {
+    let [(_, _), (opened, notifier)] = [&faulty, &other].map(|importer| {
         importer.read(&registered);
-        (importer.open(&both, 1), importer.run(address, connect))
+        (importer.open(&both, 1), importer.run(address.clone(), |to| hold(connect(&to))))
     });
     // So that it has a live table of its own.
-    let _own = vandal.share(Kind::Legacy, LEN);
+    let _own = faulty.share(Kind::Legacy, LEN);
 
     for (seed, byte) in [(2, 0xff), (3, 1), (4, 0)] {
         let unopened = sender.send(Kind::Legacy, seed);
-        let mut written = vandal.run(byte, |byte: u8| {
+        let mut written = faulty.run(byte, |byte: u8| {
             let scribble = |Area { start, len, name, .. }| {
                 // SAFETY: it is mapped for writing, and this process makes no more use of it.
                 unsafe { std::ptr::write_bytes(start as *mut u8, byte, len) };
@@ -78,7 +72,7 @@ fn an_importer_that_scribbles_on_shared_memory_harms_only_itself() {
         assert_eq!(sender.blocks_in_use(), 1);
     }
 
-    vandal.kill();
+    faulty.kill();
     sender.revoke_and_free(&registered);
     assert_eq!(sender.blocks_in_use(), 1);
     other.run(opened, |opened| assert!(bytes_of(&opened.take(), 0) == pattern(1, LEN)));

@@ -3,11 +3,9 @@
 use std::time::Duration;
 
 use cuda_ipc_cache::{Error, Mailbox, Notifier, Op, PeerAddress, Post, Result, own_id};
-use testkit::{Process, Test, World, eventually, hold, tests};
+use testkit::{Process, Test, World, connect, eventually, hold, tests};
 
-use super::scene::{
-    Gate, LONG, Line, MOMENT, Scene, complete, connect, is_readable, leased_regions, open_mailbox,
-};
+use super::scene::{Gate, LONG, Line, MOMENT, Scene, complete, is_readable, leased_regions};
 
 pub const WINDOW: u32 = 1024;
 
@@ -51,10 +49,10 @@ fn each_senders_notifications_arrive_in_order() {
     const EACH: u32 = 3 * WINDOW;
     let world = World::new();
     let (receiver, senders) = (world.spawn("receiver"), ["a", "b"].map(|name| world.spawn(name)));
-    let (address, mailbox) = open_mailbox(&receiver);
+    let (address, mailbox) = receiver.open_mailbox();
     let sending = senders.each_ref().map(|sender| {
-        sender.start(address, |address| {
-            let notifiers = [(); 2].map(|()| connect(address));
+        sender.start(address.clone(), |address| {
+            let notifiers = [(); 2].map(|()| connect(&address));
             (0..EACH).for_each(|i| notifiers[i as usize % 2].send(&i.to_le_bytes(), LONG).unwrap());
             own_id().unwrap().to_bytes()
         })

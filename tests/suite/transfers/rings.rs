@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use cuda_ipc_cache::{Notifier, own_id};
-use testkit::{Test, World, allocations, eventually, hold, pattern, tests};
+use testkit::{Test, World, allocations, connect, eventually, hold, pattern, tests};
 
 use super::notifications::{WINDOW, connected, fill_window, receive_window};
-use super::scene::{LONG, Line, connect, is_readable, open_mailbox};
+use super::scene::{LONG, Line, is_readable};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -38,9 +38,10 @@ fn rings() -> Vec<(usize, usize)> {
 fn all_arrive_from_senders_that_end_with_no_cleanup() {
     let world = World::new();
     let receiver = world.spawn("receiver");
-    let (address, mailbox) = open_mailbox(&receiver);
+    let (address, mailbox) = receiver.open_mailbox();
     let senders = Vec::from_iter((0..6).map(|i| world.spawn(&format!("sender {i}"))));
-    let notifiers = Vec::from_iter(senders.iter().map(|s| s.run(address, |to| hold(connect(to)))));
+    let notifiers =
+        Vec::from_iter(senders.iter().map(|s| s.run(address.clone(), |to| hold(connect(&to)))));
     receiver.stop();
     for (sender, notifier) in senders.iter().zip(notifiers) {
         let _never = sender.start_on_main::<_, ()>(notifier, |notifier| {
@@ -76,13 +77,14 @@ fn a_sender_exits_at_once_while_its_receiver_is_stopped() {
 fn the_oldest_comes_first_across_processes_and_closed_notifiers() {
     let world = World::new();
     let (receiver, senders) = (world.spawn("receiver"), ["a", "b"].map(|name| world.spawn(name)));
-    let (address, mailbox) = open_mailbox(&receiver);
-    let kept = senders.each_ref().map(|sender| sender.run(address, |to| hold(connect(to))));
+    let (address, mailbox) = receiver.open_mailbox();
+    let kept =
+        senders.each_ref().map(|sender| sender.run(address.clone(), |to| hold(connect(&to))));
     for number in 0..60u8 {
         let side = usize::from(number % 5 < 2);
-        senders[side].run((kept[side], address, number), |(kept, address, number)| {
+        senders[side].run((kept[side], address.clone(), number), |(kept, address, number)| {
             let notifier =
-                if number % 3 == 0 { connect(address) } else { Notifier::clone(&kept.get()) };
+                if number % 3 == 0 { connect(&address) } else { Notifier::clone(&kept.get()) };
             notifier.send(&[number], LONG).unwrap();
         });
     }
@@ -168,8 +170,9 @@ fn write_slot(ring: usize, position: u32, len: u16, buffer: u16, sent_at: u64) {
 fn a_sender_that_damages_its_ring_harms_only_itself() {
     let world = World::new();
     let [receiver, faulty, sound] = ["receiver", "faulty", "sound"].map(|name| world.spawn(name));
-    let (address, mailbox) = open_mailbox(&receiver);
-    let [broken, notifier] = [&faulty, &sound].map(|s| s.run(address, |to| hold(connect(to))));
+    let (address, mailbox) = receiver.open_mailbox();
+    let [broken, notifier] =
+        [&faulty, &sound].map(|s| s.run(address.clone(), |to| hold(connect(&to))));
     let sound_id = sound.run((), |()| own_id().unwrap().to_bytes());
     for round in 0..4u8 {
         faulty.run((broken, round), |(broken, round)| {
@@ -207,9 +210,9 @@ fn a_sender_that_damages_its_ring_harms_only_itself() {
 fn a_sender_with_a_false_clock_keeps_nobody_waiting() {
     let world = World::new();
     let [receiver, early, sound] = ["receiver", "early", "sound"].map(|name| world.spawn(name));
-    let (address, mailbox) = open_mailbox(&receiver);
-    early.run(address, |to| hold(connect(to)));
-    sound.run(address, |to| connect(to).send(b"sound", LONG).unwrap());
+    let (address, mailbox) = receiver.open_mailbox();
+    early.run(address.clone(), |to| hold(connect(&to)));
+    sound.run(address.clone(), |to| connect(&to).send(b"sound", LONG).unwrap());
     let has_come = |lap: u32| {
         early.run(lap, |lap| {
             let ring = rings()[0].0;

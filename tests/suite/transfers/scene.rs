@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use cuda_ipc_cache::{
-    Block, CopyMethod, DType, Error, Kind, Layout, Mailbox, Notifier, Op, PeerAddress, Post,
-    Result, Transfer,
+    Block, CopyMethod, DType, Error, Kind, Layout, Mailbox, Notifier, Op, Post, Result, Transfer,
 };
 use rustix::event::{PollFd, PollFlags, Timespec};
 use testkit::sim::Controls;
 use testkit::{
-    Held, HostStream, InContext, MIB, Memory, PATIENCE, Process, Shared, Wire, World, cache, cu,
-    hold, pattern,
+    Held, HostStream, InContext, MIB, Memory, PATIENCE, Process, Shared, Wire, World, cache,
+    connect, cu, hold, pattern,
 };
 
 /// The length of each side.
@@ -223,19 +222,6 @@ pub fn is_readable(fd: &impl AsFd, timeout: Duration) -> bool {
     rustix::event::poll(&mut [PollFd::new(fd, PollFlags::IN)], Some(&timeout)).unwrap() == 1
 }
 
-pub type Address = [u8; PeerAddress::LEN];
-
-pub fn open_mailbox(receiver: &Process) -> (Address, Held<Mailbox>) {
-    receiver.run((), |()| {
-        let mailbox = Mailbox::new().unwrap();
-        (mailbox.address().to_bytes(), hold(mailbox))
-    })
-}
-
-pub fn connect(address: Address) -> Notifier {
-    Notifier::connect(&PeerAddress::from_bytes(&address).unwrap()).unwrap()
-}
-
 /// A mailbox in one process, and a notifier for it in another.
 #[derive(Clone, Copy, BorshSerialize, BorshDeserialize)]
 pub struct Line {
@@ -245,8 +231,8 @@ pub struct Line {
 
 impl Line {
     pub fn new(sender: &Process, receiver: &Process) -> Self {
-        let (address, mailbox) = open_mailbox(receiver);
-        Self { mailbox, notifier: sender.run(address, |address| hold(connect(address))) }
+        let (address, mailbox) = receiver.open_mailbox();
+        Self { mailbox, notifier: sender.run(address, |address| hold(connect(&address))) }
     }
 
     /// In the sender.
