@@ -94,7 +94,8 @@ def _side_work() -> SideWork | None:
 
 
 def _put(plain: Any, queue: object, /, obj: object, *args: object, **options: object) -> object:
-    work = _side_work()
+    # An executor's own queue must see the task itself, to report that it does not pickle.
+    work = None if type(queue).__name__ == "_SafeQueue" else _side_work()
     return plain(queue, obj if work is None else Envelope(obj, work, None), *args, **options)
 
 

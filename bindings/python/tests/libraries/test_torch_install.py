@@ -92,6 +92,24 @@ def test_queue_follows_the_side_stream_of_the_thread_that_puts(installed, queue)
     assert installed(code) == [5] * 8
 
 
+def test_executor_reports_a_task_that_does_not_pickle_with_per_thread_streams(start, need):
+    need("cupy")
+    process = start("torch", PRELUDE, CUPY_CUDA_PER_THREAD_DEFAULT_STREAM="1")
+    code = """
+        import cupy, concurrent.futures
+        torch.cuda.init()
+        multiprocessing.current_process().daemon = False  # So that it may have children.
+        pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        try:
+            error = pool.submit(threading.Lock().locked).exception(driver.PATIENCE / 2)
+        finally:
+            for child in multiprocessing.active_children():
+                child.kill()
+        str(error)
+    """
+    assert "cannot pickle" in process(code)
+
+
 @pytest.mark.parametrize("sent", ["full(1)", "cic.share(full(1))"])
 @pytest.mark.parametrize(
     ("send", "error"),
