@@ -50,7 +50,7 @@ fn on_threads(threads: usize, count: usize, skewed: bool, step: impl Fn(usize) +
 
 /// What any cache must do: read the key, read the one line that it leads to, and count a lease. Each step
 /// waits for the last, as a caller that goes on to use its mapping does.
-fn floor(keys: &[Key], skewed: bool) -> Figure {
+fn two_reads(keys: &[Key], skewed: bool) -> Figure {
     #[derive(Clone)]
     #[repr(align(64))]
     struct Line(u64);
@@ -71,7 +71,7 @@ fn regions() {
         &all,
         "from bytes",
         &format!("bytes, {all}"),
-        "floor",
+        "two reads",
     ]);
     let sizes = [(1, false), (64, false), (4096, false), (160_000, false), (160_000, true)];
     // A hit makes no driver call, so a GPU would spend its time on contexts and opens.
@@ -96,7 +96,7 @@ fn regions() {
                 on_threads(cores, keys.len(), skewed, parsed),
                 on_threads(1, keys.len(), skewed, unparsed),
                 on_threads(cores, keys.len(), skewed, unparsed),
-                floor(&keys, skewed),
+                two_reads(&keys, skewed),
             ];
             assert_eq!(cache.stats().unwrap().total.misses, keys.len() as u64);
             figures

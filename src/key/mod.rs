@@ -93,27 +93,26 @@ impl RemoteKey {
     #[inline(always)]
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let (header, body) = Header::parse(bytes)?;
-        let mut key = Self {
-            credential: header.credential(),
-            address: header.address.get(),
-            len: header.len.get(),
-            kind: header.kind()?,
-            flags: KeyFlags::from_bits_retain(header.flags),
-            gpu: GpuId(header.gpu.get()),
-            unwatched: None,
-            hint: Hint::default(),
-        };
-        if key.address.checked_add(key.len).is_none() {
+        if header.address.get().checked_add(header.len.get()).is_none() {
             return Err(Error::InvalidKey { reason: "its range wraps around" });
         }
-        match header.class()? {
-            Class::Watched if body.is_empty() => {}
+        let kind = header.kind()?;
+        let unwatched = match header.class()? {
+            Class::Watched if body.is_empty() => None,
             Class::Watched => return Err(Error::InvalidKey { reason: "it is too long" }),
-            // A copy, so that a watched key can stay in registers.
-            Class::Unwatched => key.unwatched = Some(key.clone().read_handles(body)?),
+            Class::Unwatched => Some(Unwatched::read(header, body)?),
             Class::Mailbox => return Err(Error::InvalidKey { reason: "it is a mailbox address" }),
-        }
-        Ok(key)
+        };
+        Ok(Self {
+            hint: Hint::default(),
+            unwatched,
+            address: header.address.get(),
+            len: header.len.get(),
+            credential: header.credential(),
+            kind,
+            flags: KeyFlags::from_bits_retain(header.flags),
+            gpu: GpuId(header.gpu.get()),
+        })
     }
 
     /// The key as bytes, for any channel. Equal keys give equal bytes.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
+use super::wire::Header;
 use super::{Credential, KeyFlags, Location, RemoteKey};
 use crate::ctx::GpuId;
 use crate::driver::OsHandle;
@@ -80,24 +81,26 @@ impl RemoteKey {
             hint: Default::default(),
         }
     }
+}
 
+impl Unwatched {
     /// The rest of a key whose header has been parsed.
     #[inline(never)]
-    pub(super) fn read_handles(self, body: &[u8]) -> Result<Arc<Unwatched>> {
+    pub(super) fn read(header: &Header, body: &[u8]) -> Result<Arc<Self>> {
         let invalid = |reason| Error::InvalidKey { reason };
         let (layout, wire): (Layout, WireHandle) =
             borsh::from_slice(body).map_err(|_| invalid("its handles are malformed"))?;
         let handle = Handle::from_wire(wire, Vec::new())
             .ok_or(invalid("it was built from fds, which bytes cannot carry; pass the fds"))?;
         check(&layout, &handle).map_err(invalid)?;
-        if self.kind != layout.kind
-            || self.credential
-                != credential(self.credential.issuer, self.credential.location, &layout)
-            || !layout.contains(self.address, self.len)
+        let claimed = header.credential();
+        if header.kind()? != layout.kind
+            || claimed != credential(claimed.issuer, claimed.location, &layout)
+            || !layout.contains(header.address.get(), header.len.get())
         {
             return Err(invalid("its header and its handles disagree"));
         }
-        Ok(Arc::new(Unwatched { layout, handle, body: body.to_vec() }))
+        Ok(Arc::new(Self { layout, handle, body: body.to_vec() }))
     }
 }
 

@@ -53,7 +53,7 @@ def _pickled_call(function: str, *arguments: bytes) -> bytes:
 class _Message:
     """Holds back what a pickler writes, since the share must come first and is known last."""
 
-    __slots__ = ("chunks", "copies", "envelopes", "file", "reducers", "tensors", "write")
+    __slots__ = ("chunks", "copies", "envelopes", "file", "has_memo", "reducers", "tensors", "write")
 
     def __init__(self, file: Any, reducers: dict[type, Callable[[Any], object]]) -> None:
         self.file, self.reducers = file, reducers
@@ -62,9 +62,12 @@ class _Message:
         self.tensors: list[torch.Tensor] = []
         self.envelopes: list[Envelope] = []
         self.copies: list[PickledCopy] = []
+        # Whether a later dump may refer to an earlier one. A message with a share has its own
+        # unpickler, which could not follow that.
+        self.has_memo = False
 
     def add_tensor(self, tensor: torch.Tensor) -> object:
-        if not _is_dense_on_gpu(tensor):
+        if self.has_memo or not _is_dense_on_gpu(tensor):
             return self.reducers[type(tensor)](tensor)
         self.tensors.append(tensor)
         return _tensor, (len(self.tensors) - 1,)
@@ -112,6 +115,10 @@ def _dump(pickler: Any, value: object) -> None:
     try:
         pickle.Pickler.dump(pickler, value)
         message.finish()
+        if message.tensors:
+            pickler.clear_memo()
+        else:
+            message.has_memo = True
     except BaseException:
         for copy in message.copies:
             copy.cancel()

@@ -57,6 +57,26 @@ def test_message_is_one_share_and_keeps_its_objects(installed, importer):
     installed("driver.eventually(lambda: cic.stats().shares.live == 0)")
 
 
+@pytest.mark.parametrize("with_tensor", ["TTF", "FTT", "TFT"])
+def test_one_pickler_may_dump_several_messages(installed, importer, with_tensor):
+    code = """
+        import io
+        pickler, label = ForkingPickler(file := io.BytesIO()), ["the same list in each"]
+        sent = [torch.tensor([at]).cuda() if it == "T" else at for at, it in enumerate(with_tensor)]
+        for value in sent:
+            pickler.dump([label, value])
+        file.getvalue()
+    """
+    data = installed(code, with_tensor=with_tensor)
+    code = """
+        import io, pickle
+        load = pickle.Unpickler(io.BytesIO(data)).load
+        [(label, int(value)) for label, value in (load(), load(), load())]
+    """
+    assert importer(code, data=data) == [(["the same list in each"], at) for at in range(3)]
+    installed("del sent, value, pickler; driver.eventually(lambda: cic.stats().shares.live == 0)")
+
+
 def test_tensor_may_come_back_to_its_sender(installed):
     code = """
         tensor = full(1, 2)
