@@ -126,25 +126,34 @@ impl Tracker {
         resources.end_leases(closer);
         // The owner may leave a tracker that the poller completed unused for long.
         resources.stream.take_if(|stream| !by_owner || pool::is_shared(stream));
+        self.slot.end();
+        let outcome = resources.outcome();
+        if resources.guard.is_some() || resources.waker.is_some() || resources.has_listeners() {
+            self.end_with_notice(resources);
+        } else {
+            self.in_flight.store(false, Release);
+        }
+        Some(outcome)
+    }
+
+    /// Ends work that has a guard to drop, or that someone is to hear of.
+    #[inline(never)]
+    fn end_with_notice(&self, mut resources: PolledGuard<Resources>) {
         // Both first, so that whoever hears of the end finds the transfer over, and the guard its own.
         let guard = resources.guard.take().and_then(Arc::into_inner);
         self.in_flight.store(false, Release);
         resources.announce();
-        self.slot.end();
-        let (outcome, waker) = (resources.outcome(), resources.waker.take());
+        let waker = resources.waker.take();
         drop(resources);
         if let Some((waker, _)) = waker {
             thread::catch_panic(|| waker.wake());
         }
-        if let Some(guard) = guard {
+        match guard {
             // At exit the driver frees it.
-            if runtime::is_exiting() {
-                std::mem::forget(guard)
-            } else {
-                Queue::Drop(self.device).run(|| drop(guard))
-            }
+            Some(guard) if runtime::is_exiting() => std::mem::forget(guard),
+            Some(guard) => Queue::Drop(self.device).run(|| drop(guard)),
+            None => {}
         }
-        Some(outcome)
     }
 }
 
@@ -204,8 +213,13 @@ impl Resources {
     }
 
     #[inline(always)]
+    fn has_listeners(&self) -> bool {
+        self.note.is_some() || self.callback.is_some() || self.tag.is_some()
+    }
+
+    #[inline(always)]
     fn announce(&mut self) {
-        if self.note.is_some() || self.callback.is_some() || self.tag.is_some() {
+        if self.has_listeners() {
             self.tell_listeners();
         }
     }

@@ -93,13 +93,19 @@ impl Drop for PooledTracker {
         if runtime::is_forked_child() {
             std::mem::forget(tracker);
         } else if tracker.in_flight.load(Acquire) {
-            // The poller may have just finished with it. Then this is to be the last reference.
-            spare::make_unknown(&tracker);
-            tracker.abandoned.store(true, Release);
+            abandon(tracker);
         } else {
             pool::keep_as_spare(tracker);
         }
     }
+}
+
+/// Leaves a tracker that is in flight to the poller.
+#[cold]
+fn abandon(tracker: Arc<Tracker>) {
+    // The poller may have just finished with it. Then this is to be the last reference.
+    spare::make_unknown(&tracker);
+    tracker.abandoned.store(true, Release);
 }
 
 /// A tracker that is being given work. Without a commit, its resources are released on drop.

@@ -98,8 +98,11 @@ pub extern "C" fn cic_transfer_is_checked(
 /// is still in flight, and may be waited for again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cic_transfer_wait(t: *mut Transfer, timeout_ms: u32) -> cic_status {
-    // SAFETY: the header's contract.
-    call(|| unsafe { args::shared(t, "t") }?.wait(args::timeout(timeout_ms)))
+    call(|| {
+        // SAFETY: the header's contract.
+        let transfer = unsafe { args::shared(t, "t") }?;
+        if transfer.poll()? { Ok(()) } else { transfer.wait(args::timeout(timeout_ms)) }
+    })
 }
 
 /// Says whether the last post is over, or gives its error if it failed. The cheapest way to poll.

@@ -1,10 +1,11 @@
 //! Checks a list of blocks, and merges neighbours.
 
 use std::borrow::Borrow;
+use std::ops::Range;
 
 use super::sources::Conflict;
 use super::{Bounds, Mapper, Plan};
-use crate::transfer::pattern::Label;
+use crate::transfer::pattern::{Label, Pair};
 use crate::{Block, Error, MAX_BLOCKS, RemoteKey, Result};
 
 impl Bounds {
@@ -24,13 +25,57 @@ impl Plan {
         &mut self,
         mapper: Mapper,
         keys: &[K],
-        blocks: impl Iterator<Item = impl Borrow<Block>>,
+        mut blocks: impl Iterator<Item = impl Borrow<Block>>,
     ) -> Result<()> {
-        let expected = blocks.size_hint().0;
+        let (expected, most) = blocks.size_hint();
         Error::check_limit("blocks", expected, MAX_BLOCKS)?;
         self.reserve(expected)?;
         self.bounds.try_reserve(keys.len()).map_err(Error::no_memory)?;
         self.bounds.resize(keys.len(), Bounds::default());
+        let total = match (most == Some(1)).then(|| blocks.next()).flatten() {
+            Some(only) => self.add_only_block(mapper, keys, only.borrow()).map(|()| 1)?,
+            None => self.add_each_block(mapper, keys, blocks)?,
+        };
+        if self.has_missing_keys {
+            self.map_missing_keys(mapper)?;
+        }
+        if self.shares_memory_with(&self.locals)
+            && let Some(conflict) = self.find_overwritten_source()?
+        {
+            return Err(self.refuse(conflict, total));
+        }
+        if self.count < 2 { Ok(()) } else { self.trim_overwritten() }
+    }
+
+    /// A single block has nothing to be merged with, or to share its bounds with.
+    #[inline(always)]
+    fn add_only_block<K: Borrow<RemoteKey>>(
+        &mut self,
+        mapper: Mapper,
+        keys: &[K],
+        block: &Block,
+    ) -> Result<()> {
+        let Block { local_ptr, remote_offset, len, key_index } = *block;
+        let key = keys.get(key_index as usize).map(K::borrow);
+        if let Some((key, _)) = self.check(mapper, key, block, 0)? {
+            let remote = self.use_key(mapper, key_index, key)?.wrapping_add(remote_offset);
+            self.add_block(
+                Pair::of(self.op, local_ptr, remote),
+                len,
+                Label { key: key_index, item: 0 },
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Returns their number.
+    #[inline(always)]
+    fn add_each_block<K: Borrow<RemoteKey>>(
+        &mut self,
+        mapper: Mapper,
+        keys: &[K],
+        blocks: impl Iterator<Item = impl Borrow<Block>>,
+    ) -> Result<usize> {
         let (mut index, mut count) = (0, 0);
         // Where a block must start to be merged with the last copy.
         let mut next = (0, 0, 0);
@@ -71,15 +116,7 @@ impl Plan {
             Error::check_limit("blocks", index, MAX_BLOCKS)
         })?;
         self.count = count;
-        if self.has_missing_keys {
-            self.map_missing_keys(mapper)?;
-        }
-        if self.shares_memory_with(&self.locals)
-            && let Some(conflict) = self.find_overwritten_source()?
-        {
-            return Err(self.refuse(conflict, index));
-        }
-        if count < 2 { Ok(()) } else { self.trim_overwritten() }
+        Ok(index)
     }
 
     /// `total` is the number of blocks.
@@ -107,6 +144,27 @@ impl Plan {
         index: usize,
         mergeable: &mut u64,
     ) -> Result<bool> {
+        let Some((key, local)) = self.check(mapper, key, block, index)? else { return Ok(false) };
+        let key_index = block.key_index;
+        if self.bounds[key_index as usize].base == 0 {
+            self.use_key(mapper, key_index, key)?;
+        }
+        let bounds = &mut self.bounds[key_index as usize];
+        (bounds.local_start, bounds.local_len) = (local.start, local.end - local.start);
+        // The last copy may have ended in another allocation.
+        *mergeable = 0;
+        Ok(true)
+    }
+
+    /// Checks both sides of a block. Gives its key and the local extent that holds it, unless it is empty.
+    #[inline(always)]
+    fn check<'a>(
+        &mut self,
+        mapper: Mapper,
+        key: Option<&'a RemoteKey>,
+        block: &Block,
+        index: usize,
+    ) -> Result<Option<(&'a RemoteKey, Range<u64>)>> {
         let invalid = |reason| Error::InvalidBlock { index, reason };
         let Block { local_ptr, remote_offset, len, key_index } = *block;
         let Some(key) = key else {
@@ -118,17 +176,9 @@ impl Plan {
         Error::check_range(remote_offset, len, key.len)
             .map_err(|error| invalid(format!("in key {key_index}, {error}")))?;
         if len == 0 {
-            return Ok(false);
+            return Ok(None);
         }
-        let local = self.locals.find(local_ptr, len, mapper.1)?.map_err(invalid)?;
-        if self.bounds[key_index as usize].base == 0 {
-            self.use_key(mapper, key_index, key)?;
-        }
-        let bounds = &mut self.bounds[key_index as usize];
-        (bounds.local_start, bounds.local_len) = (local.start, local.end - local.start);
-        // The last copy may have ended in another allocation.
-        *mergeable = 0;
-        Ok(true)
+        Ok(Some((key, self.locals.find(local_ptr, len, mapper.1)?.map_err(invalid)?)))
     }
 }
 
