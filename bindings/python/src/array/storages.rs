@@ -7,9 +7,9 @@ use std::sync::LazyLock;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use parking_lot::Mutex;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::PyString;
 use smallvec::SmallVec;
 
 use crate::gil_queue;
@@ -104,16 +104,36 @@ impl Reference {
     }
 }
 
+/// All that a lock needs, made before the first. Making any of it later would let go of the GIL midway
+/// through a lock or its release.
+struct Tools {
+    /// The names `resize_` and `_cdata`.
+    method: Py<PyString>,
+    address: Py<PyString>,
+    refuse: Py<PyAny>,
+    /// Where a storage has its flag.
+    offset: Option<usize>,
+}
+
+impl Tools {
+    #[inline]
+    fn get(py: Python) -> PyResult<&'static Self> {
+        static TOOLS: PyOnceLock<Tools> = PyOnceLock::new();
+        TOOLS.get_or_try_init(py, || {
+            let [method, address] =
+                ["resize_", "_cdata"].map(|it| PyString::intern(py, it).unbind());
+            let offset = Script.call(py, "resizable_offset", ())?.extract()?;
+            Ok(Self { method, address, refuse: Script.get(py, "refuse_resize")?.unbind(), offset })
+        })
+    }
+}
+
 impl Lock {
     /// `None` if the storage is locked already, or needs no lock.
     #[inline]
     fn take(storage: &Bound<PyAny>, can_move: bool) -> PyResult<Option<Self>> {
-        static TOOLS: PyOnceLock<(Py<PyAny>, Option<usize>)> = PyOnceLock::new();
-        let (py, method) = (storage.py(), intern!(storage.py(), "resize_"));
-        let (refuse, offset) = TOOLS.get_or_try_init(py, || {
-            let offset = Script.call(py, "resizable_offset", ())?.extract()?;
-            PyResult::Ok((Script.get(py, "refuse_resize")?.unbind(), offset))
-        })?;
+        let py = storage.py();
+        let Tools { method, address, refuse, offset } = Tools::get(py)?;
         let refuse_move = can_move.then(|| Script.get(py, "refuse_move")).transpose()?;
         if (can_move || offset.is_none()) && storage.getattr(method)?.is(refuse) {
             return Ok(None);
@@ -121,7 +141,7 @@ impl Lock {
         let mut lock = Self { flag: None, can_move };
         if let Some(offset) = offset {
             // Python converts a large number faster to a signed type.
-            let flag = storage.getattr(intern!(py, "_cdata"))?.extract::<i64>()? as usize + offset;
+            let flag = storage.getattr(address)?.extract::<i64>()? as usize + offset;
             // SAFETY: the object keeps its `StorageImpl`, in which the flag is at that offset.
             if unsafe { (flag as *mut bool).replace(false) } {
                 lock.flag = NonZeroUsize::new(flag);
@@ -143,7 +163,10 @@ impl Lock {
 
     fn release(self, storage: &Bound<PyAny>) {
         self.set_resizable();
-        gil_queue::report(storage.py(), storage.delattr(intern!(storage.py(), "resize_")));
+        gil_queue::report(
+            storage.py(),
+            Tools::get(storage.py()).and_then(|it| storage.delattr(&it.method)),
+        );
         if self.can_move {
             gil_queue::report(storage.py(), MOVES.iter().try_for_each(|it| storage.delattr(it)));
         }
