@@ -41,7 +41,7 @@ use crate::{Limits, PeerId, RemoteKey, Result, cleanup, peer, runtime};
 ///
 /// A hit makes no driver call, system call or allocation, takes no lock, and never waits for a miss.
 /// Idle mappings close by themselves when their exporter revokes them or dies. Past the [`Limits`],
-/// those not used lately are evicted. An entry takes under 2 KiB of host memory, of which 64 bytes
+/// those not used lately are evicted. An entry takes up to about 2 KiB of host memory, of which 64 bytes
 /// stay for the next one.
 ///
 /// Clones are the same cache. Separate caches have their own limits and statistics, but an
