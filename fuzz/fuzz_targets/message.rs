@@ -20,7 +20,7 @@ use cuda_ipc_cache::ProcessStatus;
 use error::Error;
 use handle::Handle;
 use id::{Kind, Peer, PeerId};
-use message::{Answer, Reply, Request};
+use message::{Answer, Packet, Reply};
 
 mod secret {
     pub type Proof = [u64; 2];
@@ -49,7 +49,7 @@ mod os {
 }
 
 libfuzzer_sys::fuzz_target!(|packet: &[u8]| {
-    parse::<Request>(packet);
+    Packet::parse(packet, 27).inspect(|requests| assert_eq!(handle::encode(requests), packet));
     parse::<ProcessStatus>(packet);
     let Some(Reply::Answer { answer, handle, .. }) = parse(packet) else { return };
     if let Answer::Granted(info, _) = answer
