@@ -53,7 +53,16 @@ def _pickled_call(function: str, *arguments: bytes) -> bytes:
 class _Message:
     """Holds back what a pickler writes, since the share must come first and is known last."""
 
-    __slots__ = ("chunks", "copies", "envelopes", "file", "has_memo", "reducers", "tensors", "write")
+    __slots__ = (
+        "chunks",
+        "copies",
+        "envelopes",
+        "file",
+        "has_memo",
+        "reducers",
+        "tensors",
+        "write",
+    )
 
     def __init__(self, file: Any, reducers: dict[type, Callable[[Any], object]]) -> None:
         self.file, self.reducers = file, reducers
