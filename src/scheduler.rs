@@ -50,6 +50,8 @@ pub enum Queue {
     Load(usize),
     /// The polling of GPU work in flight.
     Poll,
+    /// The polling of receivers' requests about shares.
+    ShareRings,
     /// The search for freed memory.
     Sweep,
     /// Short jobs that call neither the driver nor the host.

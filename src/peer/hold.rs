@@ -1,12 +1,14 @@
-//! A receiver's hold on a share. Taking one and ending it are one packet each, with no answer.
+//! A receiver's hold on a share. Taking one and ending it are one request each, with no answer.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
 
 use super::link::{Link, LinkStatus};
 use super::live::Facts;
-use super::message::{Request, ShareRequest};
+use super::message::{Request, ShareMessage, ShareRequest};
 use super::secret::{self, Proof};
+use crate::handle::encode;
 use crate::key::Credential;
 use crate::{Error, Result, runtime};
 
@@ -17,6 +19,8 @@ pub struct ShareHold {
     tag: u64,
     /// Whether all its requests are known to have left this process.
     is_sent: AtomicBool,
+    /// Once one has gone through the socket, the rest do, since the ring would overtake it.
+    uses_socket: AtomicBool,
 }
 
 impl ShareHold {
@@ -24,12 +28,13 @@ impl ShareHold {
     pub fn take(share: &Credential, copy: u64) -> Option<Self> {
         let link = Link::existing(share.issuer).filter(|link| link.live.get().is_some())?;
         let (proof, tag) = (secret::bearer_proof(share.secret), secret::tag(share.secret));
-        let hold = Self { link, serial: share.serial, proof, tag, is_sent: false.into() };
+        let (is_sent, uses_socket) = (true.into(), false.into());
+        let hold = Self { link, serial: share.serial, proof, tag, is_sent, uses_socket };
         hold.send(ShareRequest::Hold { copy });
         Some(hold)
     }
 
-    /// The share's row as it stands after the requests have reached the sender's socket, or `None`
+    /// The share's row as it stands after the requests have reached the sender, or `None`
     /// until they have. Fails if the share has ended or its sender has died.
     pub fn facts(&mut self) -> Result<Option<Facts>> {
         let (link, is_sent) = (&self.link, self.is_sent.get_mut());
@@ -44,15 +49,30 @@ impl ShareHold {
     }
 
     pub fn send(&self, request: ShareRequest) {
-        self.is_sent.store(false, Relaxed);
-        self.link.socket.send(&Request::Share { serial: self.serial, proof: self.proof, request });
+        // A forked child has no mapping of the ring, and no hold.
+        if runtime::is_forked_child() {
+            return;
+        }
+        let Self { link, serial, proof, .. } = self;
+        let message = ShareMessage { serial: *serial, proof: *proof, request };
+        let ring = link.share_ring.get().filter(|_| !self.uses_socket.load(Relaxed));
+        let Some(ring) = ring.filter(|ring| ring.try_reserve()) else {
+            self.uses_socket.store(true, Relaxed);
+            self.is_sent.store(false, Relaxed);
+            return link.socket.send(&Request::Share(message));
+        };
+        if ring.write(&encode(&message)) {
+            link.socket.send(&Request::WakeForShares);
+        }
+        // The row is read only after the sender can see the request.
+        fence(SeqCst);
     }
 }
 
 impl Drop for ShareHold {
     fn drop(&mut self) {
         // At exit GPU work may still use the memory, so only the end of the process tells.
-        if !runtime::is_forked_child() && !runtime::is_exiting() {
+        if !runtime::is_exiting() {
             self.send(ShareRequest::Release);
         }
     }

@@ -13,7 +13,7 @@ use super::key_use::{End, Uses};
 use super::live::LiveTable;
 use super::message::{Answer, MAX_REPLY, Refusal, Reply};
 use super::reactor::{Reactor, Watcher};
-use super::ring::Ring;
+use super::ring::{Ring, Writer};
 use super::secret::{self, Proof};
 use super::socket::{Credentials, Received, Socket};
 use super::window::Window;
@@ -34,6 +34,8 @@ pub struct Link {
     pub socket: Socket,
     /// The exporter's table, once it has come.
     pub live: OnceLock<LiveTable>,
+    /// Where to write requests about its shares, once it has sent a ring for them.
+    pub share_ring: OnceLock<Writer>,
     pub state: Mutex<State>,
     pub death_flag: OnceLock<Arc<DeathFlag>>,
     /// Held from reading a packet until it has taken effect.
@@ -111,6 +113,7 @@ impl Link {
             peer,
             location,
             live: OnceLock::new(),
+            share_ring: OnceLock::new(),
             socket: Socket::new(fd, reactor, usize::MAX),
             state: Mutex::default(),
             death_flag: OnceLock::new(),
@@ -198,6 +201,11 @@ impl Link {
             Ok(Reply::Table) if proven => {
                 if let Some(table) = fds.first().and_then(LiveTable::watch) {
                     let _ = self.live.set(table);
+                }
+            }
+            Ok(Reply::ShareRing) if proven => {
+                if let Ok(ring) = Ring::open(fds.first()) {
+                    let _ = self.share_ring.set(Writer::new(ring));
                 }
             }
             Ok(Reply::Hang(report)) if proven => {

@@ -40,12 +40,14 @@ pub enum Request {
     /// These ended registrations have no lease here, and no mapping that only they needed. Or these
     /// tickets have been dealt with.
     KeysReleased(Vec<u64>),
-    /// Needs no answer. `proof` is of the share's secret.
-    Share { serial: u64, proof: Proof, request: ShareRequest },
+    /// Needs no answer.
+    Share(ShareMessage),
     /// Has the exporter look at these chunks. Any [`Reply::Pages`] comes before the answer.
     Check { call: u64, parts: Vec<Part> },
     /// Leases on this grant lack the pages of a refresh. It comes before that refresh's tickets are released.
     RemapFailed { grant: u64, reason: String },
+    /// The ring of [`Reply::ShareRing`] has a new message, and its reader had asked to be woken.
+    WakeForShares,
 }
 
 /// One or more requests, back to back.
@@ -85,6 +87,15 @@ pub enum Subject {
     RegistrationAndTable,
     /// Only the live table.
     Table,
+}
+
+/// A request about one share, as it stands in a packet or in a ring.
+#[derive(Clone, Copy, BorshSerialize, BorshDeserialize)]
+pub struct ShareMessage {
+    pub serial: u64,
+    /// Of the share's secret.
+    pub proof: Proof,
+    pub request: ShareRequest,
 }
 
 /// What a receiver says of a share. Serialised copies have numbers.
@@ -174,6 +185,8 @@ pub enum Reply {
     Pages(PageNews),
     /// To be released once all earlier [`Reply::Pages`] have been acted on.
     Tickets(Vec<u64>),
+    /// The fd beside it is a ring, to which the receiver may write its [`ShareMessage`]s.
+    ShareRing,
 }
 
 #[derive(Clone, BorshSerialize, BorshDeserialize)]

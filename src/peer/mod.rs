@@ -108,7 +108,7 @@ pub fn share_with(sender: &'static dyn ShareSender) {
     let _ = SHARES.set(sender);
 }
 
-/// Serves, before it returns, all that had reached the sockets of the clients with the live table.
+/// Serves, before it returns, all that had reached the sockets and rings of the clients with the live table.
 pub fn catch_up_with_importers() {
     // To clear a new one would cost a seventh of a small share.
     static SPARE_BUFFER: parking_lot::Mutex<Vec<u8>> = parking_lot::Mutex::new(Vec::new());

@@ -4,7 +4,7 @@ use rustix::net::SendFlags;
 
 use super::directory::Directory;
 use super::link::Link;
-use super::message::{Request, ShareRequest};
+use super::message::{Request, ShareMessage, ShareRequest};
 use super::{Grant, address, secret};
 use crate::handle::encode;
 use crate::key::Credential;
@@ -25,7 +25,7 @@ pub fn connect_to_sender(share: &Credential) -> Result<()> {
 /// Tells the sender that a copy will never be opened. It never blocks, and initialises nothing.
 pub fn discard_copy(share: &Credential, copy: u64) {
     let (proof, request) = (secret::bearer_proof(share.secret), ShareRequest::Discard { copy });
-    let request = Request::Share { serial: share.serial, proof, request };
+    let request = Request::Share(ShareMessage { serial: share.serial, proof, request });
     if let Some(link) = Link::existing(share.issuer) {
         return link.socket.send(&request);
     }

@@ -61,12 +61,8 @@ impl Unread {
         };
         let sender = &mut self.senders[index];
         for (_, mut ring) in sender.rings.extract_if(.., |(number, _)| *number == grant) {
-            let next = || {
-                ring.look();
-                ring.take()
-            };
             // A sender that keeps writing must not keep this thread.
-            for (times, bytes) in std::iter::from_fn(next).take(CAPACITY) {
+            for (times, bytes) in ring.drain().take(CAPACITY) {
                 sender.drained.insert((times.claimed, self.ever_drained), (times, bytes));
                 self.ever_drained += 1;
                 self.drained += 1;

@@ -1,7 +1,7 @@
 //! What keeps a share alive, and how it ends without a round trip.
 //!
 //! A receiver sends `Hold`, and then reads the share's phase in the live table. When nothing keeps a
-//! share, its sender writes [`ENDING`], then reads all that has reached its sockets, and then either
+//! share, its sender writes [`ENDING`], then reads all that has reached its sockets and rings, and then either
 //! ends the share or writes [`LIVE`] again. So either the sender sees the hold, or the receiver sees
 //! that it came too late. A receiver that reads `ENDING` waits for the decision.
 
@@ -107,7 +107,7 @@ impl Lifetime {
             || !self.holds.is_empty()
     }
 
-    /// Whether the caller must now write [`ENDING`], read its sockets, and call [`Lifetime::decide`].
+    /// Whether the caller must now write [`ENDING`], read all requests, and call [`Lifetime::decide`].
     pub fn begin_ending(&mut self) -> bool {
         !self.is_needed() && !std::mem::replace(&mut self.is_ending, true)
     }

@@ -182,7 +182,7 @@ pub fn cancel_unopened(age: Duration) -> Result<usize> {
     if !runtime::has_started() {
         return Ok(0);
     }
-    // A copy whose opening is still in a socket is not cancelled, and so not counted.
+    // A copy whose opening is still unread is not cancelled, and so not counted.
     peer::catch_up_with_importers();
     let mut table = TABLE.lock();
     let before = SHARE_COUNTS.lock().unopened;

@@ -18,6 +18,8 @@ use crate::scheduler::Queue;
 impl Client {
     /// Stops watching. The socket closes when the last job that refers to it is done.
     pub(in crate::peer) fn close(self: &Arc<Self>) {
+        // First, since a thread that decides on a share reads only the rings of those that are listed.
+        self.close_share_ring();
         listener::remove(self);
         let Socket { fd, token, reactor, .. } = &self.socket;
         if !reactor.forget(fd, *token) || self.id.get().is_none() {

@@ -2,6 +2,7 @@
 
 mod departure;
 mod requests;
+mod shares;
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -9,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustix::event::epoll::EventFlags;
 
+use self::shares::ShareRing;
 use super::health::Health;
 use super::mailbox::Senders;
 use super::message::{self, Answer, MAX_REVOKED, Refusal, Reply};
@@ -53,6 +55,8 @@ pub struct Client {
     pub health: Mutex<Health>,
     /// Held from reading a packet until it has taken effect.
     reading: Mutex<()>,
+    /// Likewise for a message of the ring. It is taken after `reading`.
+    share_ring: Mutex<ShareRing>,
 }
 
 impl Client {
@@ -69,6 +73,7 @@ impl Client {
             surveying: AtomicBool::new(false),
             health: Mutex::default(),
             reading: Mutex::new(()),
+            share_ring: Mutex::default(),
         }
     }
 
@@ -137,8 +142,9 @@ impl Client {
             .map_or(Ok(()), |report| Err(alarm::hung(self.peer().id, report)))
     }
 
-    /// Takes in all the packets that have arrived by now. Any thread may call it.
+    /// Takes in all the requests that have arrived by now. Any thread may call it.
     pub(super) fn catch_up(self: &Arc<Self>, buffer: &mut [u8]) {
+        self.read_share_ring();
         // Each has at least a byte, so this bound leaves none, and a busy client cannot keep the thread.
         if !self.pump(TURN, buffer) {
             let unread = rustix::io::ioctl_fionread(&self.socket.fd);

@@ -5,11 +5,9 @@ use std::sync::atomic::Ordering;
 
 use super::{Client, GrantRequest, MAX_BACKLOG};
 use crate::monitor::alarm;
-use crate::peer::message::{
-    self, Answer, Packet, Part, Refusal, Reply, Request, ShareRequest, Subject,
-};
+use crate::peer::message::{self, Answer, Packet, Part, Refusal, Reply, Request, Subject};
 use crate::peer::secret::{self, Proof};
-use crate::peer::{EXPORTER, MAX_REQUESTS, SHARES, announce_hang, listener, live, status};
+use crate::peer::{EXPORTER, MAX_REQUESTS, announce_hang, listener, live, status};
 use crate::scheduler::Queue;
 use crate::{PeerId, Result, runtime};
 
@@ -57,14 +55,7 @@ impl Client {
             }
             Request::Status if self.credentials.is_same_user => self.report_status(),
             Request::Status => return false,
-            Request::Share { serial, proof, request } => {
-                // Only a member's end is noticed, so only a member may hold a share.
-                let may_ask =
-                    self.id.get().is_some() || matches!(request, ShareRequest::Discard { .. });
-                if may_ask && self.check(serial, proof).is_ok() {
-                    SHARES.get().inspect(|shares| shares.request(self.token(), serial, request));
-                }
-            }
+            Request::Share(message) => self.serve_share(message),
             // An importer that was refused still lets go of the grant that it asked for.
             _ if self.id.get().is_none() => {}
             Request::Fetch { call, part: Part { grant, start, end } } => {
@@ -85,6 +76,7 @@ impl Client {
                 EXPORTER.get().inspect(|exporter| exporter.keys_released(self, &serials));
             }
             Request::Wake { grant } => self.senders.wake(grant),
+            Request::WakeForShares => self.start_polling(),
             Request::Hang(report) => {
                 let mut health = self.health.lock();
                 if alarm::peer_reported(self.peer().id, &mut health.hang, report, announce_hang) {
@@ -104,7 +96,7 @@ impl Client {
     }
 
     /// Returns the secret of `serial`, if this client may use it and has shown it.
-    fn check(&self, serial: u64, proof: Proof) -> Result<[u64; 2], Refusal> {
+    pub(super) fn check(&self, serial: u64, proof: Proof) -> Result<[u64; 2], Refusal> {
         let secret = secret::own_secret(serial);
         if !self.credentials.is_same_user && !runtime::config().allow_other_users {
             return Err(Refusal::User);

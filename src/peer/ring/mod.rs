@@ -1,4 +1,5 @@
-//! The shared memory that carries one notifier's messages to a mailbox.
+//! The shared memory that carries one notifier's messages to a mailbox, or one process's requests about
+//! another's shares.
 //!
 //! The receiver creates it, so a message that has been written outlives its sender. Either side may
 //! overwrite any byte of it: each keeps its own position, reads a word once, and bounds what it reads.
@@ -92,7 +93,7 @@ impl Ring {
     }
 
     fn new(memory: SharedMemory) -> Self {
-        // SAFETY: mailboxes and notifiers check for a fork before each use, and in their `Drop`.
+        // SAFETY: mailboxes, notifiers and shares check for a fork before each use, and in their `Drop`.
         unsafe { memory.hide_from_forks() };
         MAPPED.fetch_add(1, SeqCst);
         Self(memory)

@@ -87,6 +87,14 @@ impl Reader {
         Some((times, bytes))
     }
 
+    /// Takes the messages, for as long as there are any.
+    pub fn drain(&mut self) -> impl Iterator<Item = (Times, Vec<u8>)> {
+        std::iter::from_fn(|| {
+            self.look();
+            self.take()
+        })
+    }
+
     /// Has the sender wake the receiver after its next message. The caller then looks once more:
     /// either that look sees the message, or the sender sees this request.
     pub fn ask_for_wake(&self) {

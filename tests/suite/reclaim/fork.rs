@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use cuda_ipc_cache::{
     Block, Error, Events, Kind, Limits, Mailbox, Notifier, Op, Post, RegionCache, Result,
-    SharedBuffer, Transfer, collect, key_for, register,
+    ShareOptions, Shared, SharedBuffer, Transfer, collect, key_for, register, share,
 };
 use testkit::{Held, HostStream, Process, Test, World, cache, hold, pattern, tests};
 
@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Test> {
         a_child_that_drops_everything_and_exits_harms_nothing: Kind::ALL,
         a_child_does_not_hide_the_death_of_an_importer: Kind::ALL,
         a_child_does_not_hide_the_death_of_an_exporter: Kind::ALL,
+        a_child_leaves_its_parents_share_open,
         a_child_leaves_its_parents_socket_file,
     ]
 }
@@ -67,6 +68,31 @@ fn read_into(local: &SharedBuffer, key: &cuda_ipc_cache::RemoteKey) -> Result<Tr
     let block = Block { local_ptr: local.ptr(), remote_offset: 0, len: LEN as u64, key_index: 0 };
     // SAFETY: callers keep `local` for as long as the transfer is in flight.
     unsafe { Transfer::prepare(RegionCache::global()?, Op::Read, 0, &[key], [block]) }
+}
+
+fn a_child_leaves_its_parents_share_open() {
+    let world = World::new();
+    let (sender, parent) = world.pair();
+    let bytes = sender.run((), |()| {
+        let buffer = SharedBuffer::new(0, LEN).unwrap();
+        // SAFETY: the buffer owns the range.
+        let shared = unsafe { share(&[(buffer.ptr(), LEN)], ShareOptions::new(), buffer) };
+        shared.unwrap().to_bytes().unwrap()
+    });
+
+    let _opened = parent.run(bytes, |bytes| {
+        // The second hold goes through the ring, which no child inherits.
+        let open = |()| Shared::from_bytes(&bytes).unwrap().open(None, PATIENTLY).unwrap();
+        let [_, opened] = [(); 2].map(open);
+        let mut opened = Some(opened);
+        in_child(|| assert!(opened.take().unwrap().key(0).is_some()));
+        hold(opened)
+    });
+
+    sender.run((), |()| {
+        cuda_ipc_cache::reclaim(PATIENTLY).unwrap();
+        assert_eq!(cache().stats().unwrap().shares.live, 1);
+    });
 }
 
 fn every_call_in_a_child_gives_a_typed_error() {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cuda_ipc_cache::{Error, Kind, Released};
+use cuda_ipc_cache::{Error, Kind, Released, ShareOptions, SharedBuffer, share};
 use testkit::{
     Key, MIB, Memory, Process, Shared, Test, World, cache, eventually, hold, sim, tests,
 };
@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         an_unwatched_mapping_stays_for_its_idle_time_or_until_released: PORTABLE,
         a_watched_mapping_does_not_expire,
         an_idle_importer_has_no_wake_ups,
+        a_sender_stops_polling_an_idle_receiver,
     ]
 }
 
@@ -201,4 +202,25 @@ fn an_idle_importer_has_no_wake_ups() {
     // Nor has an exporter, once nobody maps its memory.
     importer.kill();
     eventually_sleeps(&exporter);
+}
+
+fn a_sender_stops_polling_an_idle_receiver() {
+    let world = World::new();
+    let (sender, receiver) = world.pair();
+    let hand_over = || {
+        let bytes = sender.run((), |()| {
+            let buffer = SharedBuffer::new(0, LEN).unwrap();
+            // SAFETY: the buffer owns the range.
+            let shared = unsafe { share(&[(buffer.ptr(), LEN)], ShareOptions::new(), buffer) };
+            shared.unwrap().to_bytes().unwrap()
+        });
+        receiver.run(bytes, |bytes| {
+            cuda_ipc_cache::Shared::from_bytes(&bytes).unwrap().open(None, PATIENTLY).unwrap();
+        });
+        receiver.eventually_maps_nothing();
+    };
+    (0..2).for_each(|_| hand_over());
+
+    eventually_sleeps(&sender);
+    hand_over();
 }

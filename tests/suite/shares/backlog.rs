@@ -1,5 +1,7 @@
 //! A sender that is stopped while its receivers go on, so that their requests pile up.
 
+use std::time::Duration;
+
 use cuda_ipc_cache::{ErrorKind, Kind, Shared, key_for};
 use testkit::{Key, Test, World, cache, eventually, hold, pattern, skip, tests};
 
@@ -7,6 +9,8 @@ use super::steps::{BRIEFLY, LEN, PATIENTLY, Steps, bytes_of};
 
 pub fn tests() -> Vec<Test> {
     tests![
+        hundreds_of_openings_need_no_room_in_the_socket,
+        a_release_does_not_overtake_its_hold,
         a_hold_behind_thousands_of_requests_is_seen,
         a_copy_that_was_passed_on_outlives_a_router_with_a_full_socket,
         a_key_holds_its_share_though_the_sender_never_heard_of_it,
@@ -17,6 +21,51 @@ pub fn tests() -> Vec<Test> {
 /// Sends `count` packets that change nothing, if this copy has been opened.
 fn pad(bytes: &[u8], count: usize) {
     (0..count).for_each(|_| drop(Shared::from_bytes(bytes).unwrap()));
+}
+
+/// Opens and drops a share until that has made as many requests as a ring holds.
+fn fill_ring(bytes: &[u8]) {
+    let shared = Shared::from_bytes(bytes).unwrap();
+    (0..512).for_each(|_| drop(shared.open(None, PATIENTLY).unwrap()));
+}
+
+/// A socket holds some 280 packets.
+fn hundreds_of_openings_need_no_room_in_the_socket() {
+    let world = World::new();
+    let (sender, receiver) = world.pair();
+    let bytes = sender.send(Kind::Legacy, 1);
+    let first = receiver.open(&bytes, 1);
+
+    sender.stop();
+    receiver.run(bytes, |bytes| fill_ring(&bytes));
+    receiver.release(first);
+    sender.signal(libc::SIGCONT);
+
+    sender.eventually_has_all_blocks();
+}
+
+/// The hold finds the ring full, and is still on its way when the ring has room again.
+fn a_release_does_not_overtake_its_hold() {
+    let world = World::new();
+    let (sender, receiver) = world.pair();
+    let (warm, bytes) = (sender.send(Kind::Legacy, 1), sender.send(Kind::Legacy, 2));
+    let first = receiver.open(&warm, 1);
+
+    sender.stop();
+    receiver.run((warm, bytes, sender.pid() as i32), |(warm, bytes, sender)| {
+        fill_ring(&warm);
+        pad(&warm, 20_000);
+        let late = Shared::from_bytes(&bytes).unwrap();
+        assert_eq!(late.open(None, Duration::ZERO).unwrap_err().kind(), ErrorKind::Timeout);
+        // SAFETY: the test has yet to reap that process.
+        unsafe { libc::kill(sender, libc::SIGCONT) };
+        let opens = || Shared::from_bytes(&warm).unwrap().open(None, Duration::ZERO).is_ok();
+        eventually("the ring has room", opens);
+        drop(late);
+    });
+    receiver.release(first);
+
+    sender.eventually_has_all_blocks();
 }
 
 /// Gives every socket the room that `net.core.wmem_default` does on a tuned machine. Returns the most.
@@ -50,7 +99,10 @@ fn a_hold_behind_thousands_of_requests_is_seen() {
 
     sender.stop();
     first.release(early);
-    second.run(warm, |warm| pad(&warm, 5000));
+    second.run(warm, |warm| {
+        fill_ring(&warm);
+        pad(&warm, 5000);
+    });
     let late = second.open(&bytes, 2);
     sender.signal(libc::SIGCONT);
 
@@ -58,7 +110,7 @@ fn a_hold_behind_thousands_of_requests_is_seen() {
     second.run(late, |late| assert!(bytes_of(&late.take(), 0) == pattern(2, LEN)));
 }
 
-/// A copy takes three packets, and the padding chooses the one at which the socket is full.
+/// A copy takes three requests. They fill the ring first, and the padding chooses the one at which the socket is full.
 fn a_copy_that_was_passed_on_outlives_a_router_with_a_full_socket() {
     (0..3).for_each(pass_on_until_full);
 }

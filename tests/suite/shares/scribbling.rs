@@ -58,9 +58,9 @@ fn an_importer_that_scribbles_on_shared_memory_harms_only_itself() {
             };
             Vec::from_iter(areas().into_iter().filter(|area| area.is_writable).map(scribble))
         });
-        // Its own death flag and live table, and its own ring.
+        // Its own death flag and live table, and its own rings for notifications and shares.
         written.sort();
-        assert_eq!(written, ["", "-live", "-ring"]);
+        assert_eq!(written, ["", "-live", "-ring", "-ring"]);
 
         other.release(other.open(&unopened, seed));
         other.run(notifier, |notifier| notifier.get().send(b"intact", PATIENTLY).unwrap());
