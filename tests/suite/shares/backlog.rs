@@ -1,16 +1,20 @@
 //! A sender that is stopped while its receivers go on, so that their requests pile up.
 
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use cuda_ipc_cache::{ErrorKind, Kind, Shared, key_for};
 use testkit::{Key, Test, World, cache, eventually, hold, pattern, skip, tests};
 
-use super::steps::{BRIEFLY, LEN, PATIENTLY, Steps, bytes_of};
+use super::steps::{BRIEFLY, LEN, PATIENTLY, Steps, areas, bytes_of};
 
 pub fn tests() -> Vec<Test> {
     tests![
         hundreds_of_openings_need_no_room_in_the_socket,
         a_release_does_not_overtake_its_hold,
+        a_release_in_the_socket_follows_its_hold_in_the_ring,
+        a_copy_that_is_still_in_the_ring_outlives_its_router,
         a_hold_behind_thousands_of_requests_is_seen,
         a_copy_that_was_passed_on_outlives_a_router_with_a_full_socket,
         a_key_holds_its_share_though_the_sender_never_heard_of_it,
@@ -66,6 +70,49 @@ fn a_release_does_not_overtake_its_hold() {
     receiver.release(first);
 
     sender.eventually_has_all_blocks();
+}
+
+/// Clears the ring's request for a wake, as it is between two of the sender's polls.
+fn as_between_polls((): ()) {
+    let ring = areas().into_iter().find(|area| area.name == "-ring").unwrap();
+    // SAFETY: the flag has this offset in the mapping, and is only ever used atomically.
+    unsafe { AtomicU32::from_ptr((ring.start + 128) as *mut u32) }.store(0, SeqCst);
+}
+
+fn a_release_in_the_socket_follows_its_hold_in_the_ring() {
+    let world = World::new();
+    let (sender, receiver) = world.pair();
+    let (warm, bytes) = (sender.send(Kind::Legacy, 1), sender.send(Kind::Legacy, 2));
+    let _first = receiver.open(&warm, 1);
+
+    sender.stop();
+    receiver.run((), as_between_polls);
+    let opened = receiver.open(&bytes, 2);
+    receiver.run(warm, |warm| fill_ring(&warm));
+    receiver.release(opened);
+    sender.signal(libc::SIGCONT);
+
+    eventually("the second share has ended", || sender.shares().0 == 1);
+}
+
+fn a_copy_that_is_still_in_the_ring_outlives_its_router() {
+    let world = World::new();
+    let [sender, router, last] = ["sender", "router", "last"].map(|name| world.spawn(name));
+    let (warm, bytes) = (sender.send(Kind::Legacy, 1), sender.send(Kind::Legacy, 2));
+    let _first = router.open(&warm, 1);
+
+    sender.stop();
+    router.run((), as_between_polls);
+    let _second = router.open(&bytes, 2);
+    let passed_on = router.run(bytes, |bytes| {
+        // Its drop would send a packet.
+        ManuallyDrop::new(Shared::from_bytes(&bytes).unwrap()).to_bytes().unwrap()
+    });
+    router.kill();
+    sender.signal(libc::SIGCONT);
+
+    eventually("only that copy is left", || sender.shares() == (1, 1));
+    last.open(&passed_on, 2);
 }
 
 /// Gives every socket the room that `net.core.wmem_default` does on a tuned machine. Returns the most.

@@ -7,33 +7,13 @@ use std::os::unix::fs::FileExt;
 use cuda_ipc_cache::Kind;
 use testkit::{Test, World, connect, hold, pattern, skip, tests};
 
-use super::steps::{LEN, PATIENTLY, Steps, bytes_of};
+use super::steps::{Area, LEN, PATIENTLY, Steps, areas, bytes_of};
 
 pub fn tests() -> Vec<Test> {
     tests![
         an_importer_that_scribbles_on_shared_memory_harms_only_itself,
         an_importer_cannot_make_the_live_table_or_the_death_flag_writable,
     ]
-}
-
-/// A line of `/proc/self/maps`.
-struct Area {
-    start: usize,
-    len: usize,
-    is_writable: bool,
-    name: String,
-}
-
-/// All that the library shares with other processes.
-fn areas() -> Vec<Area> {
-    let area = |line: &str| {
-        let name = line.split_once("/memfd:cuda-ipc-cache")?.1.replace(" (deleted)", "");
-        let (range, access) = line.split_once(' ')?;
-        let (start, end) = range.split_once('-')?;
-        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).unwrap());
-        Some(Area { start, len: end - start, is_writable: access.starts_with("rw"), name })
-    };
-    std::fs::read_to_string("/proc/self/maps").unwrap().lines().filter_map(area).collect()
 }
 
 fn an_importer_that_scribbles_on_shared_memory_harms_only_itself() {

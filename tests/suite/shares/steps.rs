@@ -44,6 +44,26 @@ pub fn bytes_of(opened: &Opened, index: usize) -> Vec<u8> {
     Memory::at(range.ptr, range.len, range.device).read(0, range.len)
 }
 
+/// A line of `/proc/self/maps`.
+pub struct Area {
+    pub start: usize,
+    pub len: usize,
+    pub is_writable: bool,
+    pub name: String,
+}
+
+/// All that the library shares with other processes.
+pub fn areas() -> Vec<Area> {
+    let area = |line: &str| {
+        let name = line.split_once("/memfd:cuda-ipc-cache")?.1.replace(" (deleted)", "");
+        let (range, access) = line.split_once(' ')?;
+        let (start, end) = range.split_once('-')?;
+        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).unwrap());
+        Some(Area { start, len: end - start, is_writable: access.starts_with("rw"), name })
+    };
+    std::fs::read_to_string("/proc/self/maps").unwrap().lines().filter_map(area).collect()
+}
+
 pub trait Steps {
     /// Shares a block with this pattern, and keeps nothing.
     fn send(&self, kind: Kind, seed: u64) -> Vec<u8>;
