@@ -14,7 +14,6 @@ use super::Client;
 use crate::peer::SHARES;
 use crate::peer::message::{Reply, ShareMessage, ShareRequest};
 use crate::peer::ring::{CAPACITY, Reader, Ring};
-use crate::runtime;
 use crate::scheduler::Queue;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
@@ -111,9 +110,6 @@ fn poll() {
     // A timer of the scheduler's would wake two threads.
     std::thread::sleep(POLL_INTERVAL);
     let clients = std::mem::take(&mut *POLLED.lock());
-    if runtime::is_exiting() {
-        return;
-    }
     clients.values().filter(|client| client.read_or_ask_for_wake()).for_each(Client::poll_later);
     SHARES.get().inspect(|shares| shares.settle());
 }

@@ -112,7 +112,8 @@ fn a_copy_that_is_still_in_the_ring_outlives_its_router() {
     sender.signal(libc::SIGCONT);
 
     eventually("only that copy is left", || sender.shares() == (1, 1));
-    last.open(&passed_on, 2);
+    last.release(last.open(&passed_on, 2));
+    sender.eventually_has_all_blocks();
 }
 
 /// Gives every socket the room that `net.core.wmem_default` does on a tuned machine. Returns the most.
