@@ -41,6 +41,32 @@ def _is_dense_on_gpu(tensor: torch.Tensor) -> bool:
     return bool(tensor.is_cuda and not tensor.is_nested and tensor.layout is torch.strided)
 
 
+def _is_small_value(value: Any) -> bool:
+    kind = type(value)
+    if kind is int:
+        return bool(value.bit_length() < 64)
+    if kind is str:
+        return bool(len(value) < 4096 and value.isascii())
+    return value is None or kind is float or kind is bool
+
+
+def _is_simple(message: Any) -> bool:
+    """Whether it has a tensor, and `share` alone gives what a pickler would: a tensor, or a short
+    tuple, list or dict of tensors and small values."""
+    kind = type(message)
+    if kind is torch.Tensor:
+        return _is_dense_on_gpu(message)
+    if (kind is not tuple and kind is not list and kind is not dict) or len(message) > 16:
+        return False
+    has_tensor = False
+    for item in message.values() if kind is dict else message:
+        if type(item) is torch.Tensor and _is_dense_on_gpu(item):
+            has_tensor = True
+        elif not _is_small_value(item):
+            return False
+    return has_tensor and (kind is not dict or all(map(_is_small_value, message)))
+
+
 def _pickled_call(function: str, *arguments: bytes) -> bytes:
     """The pickle of a call of a function of this module, made faster than by a pickler."""
     parts = [pickle.PROTO, b"\4", pickle.GLOBAL, f"{__name__}\n{function}\n".encode(), pickle.MARK]
@@ -139,8 +165,8 @@ def _dump(pickler: Any, value: object) -> None:
 
 
 def _dumps(pickler_class: Any, obj: object, protocol: int | None = None) -> memoryview:
-    # A lone tensor needs no pickler, which would cost more than its share does.
-    if type(obj) is torch.Tensor and pickler_class is ForkingPickler and _is_dense_on_gpu(obj):
+    # For a few tensors, a pickler would cost more than their share does.
+    if pickler_class is ForkingPickler and _is_simple(obj):
         _, (copy,) = share(obj).__reduce__()
         return _with_copies(_pickled_call("_open", copy.data), [copy])
     file = io.BytesIO()

@@ -30,6 +30,40 @@ def installed(start):
 
 def test_message_with_no_cuda_tensor_is_unchanged(installed):
     assert installed("dumps(big) == plain")
+    assert installed("dumps((1, 'a')) == pickle.dumps((1, 'a'))")
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "(it, 1 - 2**63, 0.5, None, True, 'label', it)",
+        "[it, -(2**64)]",
+        "{'a': it, 2: 2**64}",
+        r"{'\ud800': it}",
+        r"(it, '\ud800')",
+        "{frozenset(): it}",
+        "(it, http.HTTPStatus.OK)",
+        "(it, torch.ones(2))",
+        "collections.defaultdict(list, a=it)",
+    ],
+)
+def test_short_message_arrives_as_a_pickle_would(installed, message):
+    code = f"""
+        import collections, http
+        it = full(1, 2)
+        sent = {message}
+        got = pickle.loads(dumps(sent))
+        def facts(nest):
+            keys, items = zip(*nest.items()) if isinstance(nest, dict) else ((), nest)
+            values = [(v.tolist(), v.is_shared()) if torch.is_tensor(v) else v for v in items]
+            tensors = {{id(v) for v in items if torch.is_tensor(v)}}
+            return type(nest), keys, values, list(map(type, items)), len(tensors)
+        seen = facts(got) == facts(sent), cic.stats().shares.live
+        del got
+        driver.eventually(lambda: cic.stats().shares.live == 0)
+        seen
+    """
+    assert installed(code) == (True, 1)
 
 
 def test_message_is_one_share_and_keeps_its_objects(installed, importer):
