@@ -20,7 +20,7 @@ mod store;
 #[path = "../../../src/os/tables.rs"]
 mod tables;
 
-use link::library::{cleanup, export, key, monitor, os, runtime, scheduler};
+use link::library::{cleanup, export, handle, key, monitor, os, runtime, scheduler};
 use link::peer;
 
 // What those files name of the library's root, cut down to the parts that they use.

@@ -146,3 +146,10 @@ pub mod scheduler {
         pub fn run_after(self, _: std::time::Duration, _: impl FnOnce()) {}
     }
 }
+
+pub mod handle {
+    /// Messages cross a link as they are.
+    pub fn encode<T: Copy>(message: &T) -> T {
+        *message
+    }
+}

@@ -24,9 +24,17 @@ use crate::sync::{LazyLock, Mutex, OnceLock};
 pub mod message {
     #[derive(Clone)]
     pub enum Request {
-        Share { serial: u64, proof: (), request: ShareRequest },
+        Share(ShareMessage),
+        WakeForShares,
         KeysReleased(Vec<u64>),
         Held,
+    }
+
+    #[derive(Clone, Copy)]
+    pub struct ShareMessage {
+        pub serial: u64,
+        pub proof: (),
+        pub request: ShareRequest,
     }
 
     #[derive(Clone, Copy)]

@@ -1,4 +1,4 @@
-//! A link whose socket holds two packets. Each packet wakes a thread of the exporter's.
+//! A link whose socket and ring hold two requests each. Each packet wakes a thread of the exporter's.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 use super::SHARES;
 use super::key_use::Uses;
 use super::live::{self, LiveTable};
-use super::message::{EndedKey, Request};
+use super::message::{EndedKey, Request, ShareMessage};
 use crate::PeerId;
 use crate::key::{Credential, Location};
 use crate::link::spawn;
@@ -24,6 +24,7 @@ pub struct Link {
     pub location: Location,
     pub socket: Socket,
     pub live: std::sync::OnceLock<LiveTable>,
+    pub share_ring: std::sync::OnceLock<Ring>,
     pub state: Mutex<State>,
     pub death_flag: std::sync::OnceLock<Arc<DeathFlag>>,
     /// In the exporter: the ended registrations that this importer has let go of. Held while reading.
@@ -93,8 +94,34 @@ impl Socket {
     }
 }
 
+#[derive(Default)]
+pub struct Ring(Mutex<Slots>);
+
+#[derive(Default)]
+struct Slots {
+    written: VecDeque<ShareMessage>,
+    reserved: usize,
+    is_polled: bool,
+}
+
+impl Ring {
+    pub fn try_reserve(&self) -> bool {
+        let mut slots = self.0.lock();
+        let has_room = slots.written.len() + slots.reserved < ROOM;
+        slots.reserved += usize::from(has_room);
+        has_room
+    }
+
+    pub fn write(&self, message: &ShareMessage) -> bool {
+        let mut slots = self.0.lock();
+        slots.reserved -= 1;
+        slots.written.push_back(*message);
+        !std::mem::replace(&mut slots.is_polled, true)
+    }
+}
+
 impl Link {
-    /// Makes an importer that has the live table. Returns `credential` as that importer has it.
+    /// Makes an importer that has the live table, and gets its ring at any time. Returns `credential` as that importer has it.
     pub fn connect(credential: Credential) -> Credential {
         let mut links = LINKS.lock().unwrap();
         let peer = PeerId([0, links.len() as u64]);
@@ -103,10 +130,13 @@ impl Link {
             location: Location,
             socket: Socket { peer, packets: Mutex::default() },
             live: live::own_fd().and_then(LiveTable::watch).unwrap().into(),
+            share_ring: Default::default(),
             state: Mutex::default(),
             death_flag: Default::default(),
             released: Mutex::default(),
         }));
+        drop(links);
+        spawn(move || _ = Self::existing(peer).unwrap().share_ring.set(Ring::default()));
         Credential { issuer: peer, ..credential }
     }
 
@@ -121,8 +151,13 @@ impl Link {
         let mut released = self.released.lock();
         for request in std::iter::from_fn(|| self.socket.packets.lock().in_kernel.pop_front()) {
             match request {
-                Request::Share { serial, request, .. } => {
-                    SHARES.get().unwrap().request(self.peer.0[1], serial, request);
+                Request::Share(message) => {
+                    self.read_ring();
+                    self.serve(message);
+                }
+                Request::WakeForShares => {
+                    let link = Self::existing(self.peer).unwrap();
+                    spawn(move || link.poll());
                 }
                 Request::KeysReleased(serials) => released.extend(serials),
                 Request::Held => {}
@@ -130,10 +165,36 @@ impl Link {
         }
     }
 
+    fn serve(&self, ShareMessage { serial, request, .. }: ShareMessage) {
+        SHARES.get().unwrap().request(self.peer.0[1], serial, request);
+    }
+
+    /// The caller holds `released`.
+    fn read_ring(&self) {
+        let next = || self.share_ring.get()?.0.lock().written.pop_front();
+        std::iter::from_fn(next).for_each(|message| self.serve(message));
+    }
+
+    fn poll(&self) {
+        let reading = self.released.lock();
+        self.share_ring.get().unwrap().0.lock().is_polled = false;
+        self.read_ring();
+        drop(reading);
+        SHARES.get().unwrap().settle();
+    }
+
+    /// In the exporter: takes in all that has reached the ring or the kernel.
+    fn catch_up(&self) {
+        let reading = self.released.lock();
+        self.read_ring();
+        drop(reading);
+        self.read();
+    }
+
     /// Kills the importer, whose values the caller must forget.
     pub fn kill(&self) {
         self.socket.packets.lock().backlog.clear();
-        self.read();
+        self.catch_up();
         SHARES.get().unwrap().departed(self.peer.0[1]);
         SHARES.get().unwrap().settle();
     }
@@ -150,5 +211,5 @@ impl Link {
 
 pub fn catch_up_with_importers() {
     let links = LINKS.lock().unwrap().clone();
-    links.iter().for_each(|link| link.read());
+    links.iter().for_each(|link| link.catch_up());
 }
