@@ -28,8 +28,6 @@ pub enum Queue {
     Open(PeerId, usize),
     /// The first contact with the sender of a share.
     Connect(PeerId),
-    /// A working set's wait for such opens.
-    Prefetch(PeerId),
     /// Closes of one exporter's memory on one device.
     Close(PeerId, usize),
     /// The keeping of one exporter's mappings, when their registrations close.

@@ -1,6 +1,6 @@
 //! Keys that are mapped ahead of use, and released when nobody has them any more.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
@@ -11,8 +11,7 @@ use super::hit::cache_key;
 use super::store::{CacheKey, Cause, Choice, Closer};
 use super::upkeep::STORE;
 use crate::ctx::Context;
-use crate::scheduler::Queue;
-use crate::{PeerId, RemoteKey, Result, runtime};
+use crate::{RemoteKey, Result, runtime};
 
 /// How many working sets have each key.
 static SETS_WITH: LazyLock<Mutex<HashMap<CacheKey, usize>>> = LazyLock::new(Mutex::default);
@@ -25,10 +24,9 @@ static SETS_WITH: LazyLock<Mutex<HashMap<CacheKey, usize>>> = LazyLock::new(Mute
 ///
 /// A key's mappings close once no set of that cache has it, the leased ones with their last lease.
 /// Unlike [`RegionCache::release_peer`], that leaves alone what other users have of the same peer.
-pub struct WorkingSet(Arc<Shared>);
-
-struct Shared {
+pub struct WorkingSet {
     cache: RegionCache,
+    /// Loads begin under this lock, so that a removal finds each load or entry of its key.
     state: Mutex<State>,
 }
 
@@ -37,24 +35,22 @@ struct State {
     /// Each key, and how often it has been added.
     keys: HashMap<CacheKey, (RemoteKey, usize)>,
     devices: Vec<usize>,
-    /// Keys to map, with their device. An exporter is listed for as long as it has a job.
-    queues: HashMap<PeerId, Vec<(RemoteKey, usize)>>,
 }
 
 impl WorkingSet {
     /// A set with no keys and no devices.
     pub fn new(cache: &RegionCache) -> Self {
-        Self(Arc::new(Shared { cache: cache.clone(), state: Mutex::default() }))
+        Self { cache: cache.clone(), state: Mutex::default() }
     }
 
     /// Starts to map every key for `device`, now and as keys are added. No other GPU is touched.
     pub fn add_device(&self, device: usize) -> Result<()> {
         runtime::check()?;
         Context::check_ordinal(device)?;
-        let State { keys, devices, queues } = &mut *self.0.state.lock();
+        let State { keys, devices } = &mut *self.state.lock();
         if !devices.contains(&device) {
             devices.push(device);
-            keys.values().for_each(|(key, _)| self.queue(queues, key, device));
+            drop(self.cache.start_prefetch(keys.values().map(|(key, _)| key), device));
         }
         Ok(())
     }
@@ -62,11 +58,11 @@ impl WorkingSet {
     /// Starts to map `key`. It stays until it has been removed as often as it was added.
     pub fn add(&self, key: &RemoteKey) -> Result<()> {
         runtime::check()?;
-        let State { keys, devices, queues } = &mut *self.0.state.lock();
-        let identity = self.0.identity(key);
+        let State { keys, devices } = &mut *self.state.lock();
+        let identity = self.identity(key);
         let (_, times) = keys.entry(identity).or_insert_with(|| {
             *SETS_WITH.lock().entry(identity).or_default() += 1;
-            devices.iter().for_each(|&device| self.queue(queues, key, device));
+            devices.iter().for_each(|&device| drop(self.cache.start_prefetch([key], device)));
             (key.clone(), 0)
         });
         *times += 1;
@@ -78,70 +74,26 @@ impl WorkingSet {
         if runtime::is_forked_child() {
             return;
         }
-        if let Entry::Occupied(mut entry) = self.0.state.lock().keys.entry(self.0.identity(key)) {
+        if let Entry::Occupied(mut entry) = self.state.lock().keys.entry(self.identity(key)) {
             entry.get_mut().1 -= 1;
             if entry.get().1 == 0 {
-                self.0.release(entry.remove_entry().0, 1);
+                self.release(entry.remove_entry().0);
             }
         }
     }
 
-    fn queue(
-        &self,
-        queues: &mut HashMap<PeerId, Vec<(RemoteKey, usize)>>,
-        key: &RemoteKey,
-        device: usize,
-    ) {
-        let exporter = key.exporter();
-        let queue = queues.entry(exporter).or_insert_with(|| {
-            let shared = self.0.clone();
-            Queue::Prefetch(exporter).run(move || shared.fetch(exporter));
-            Vec::new()
-        });
-        queue.push((key.clone(), device));
-    }
-}
-
-impl Shared {
     /// The same for every slice of a key, and for no other cache.
     fn identity(&self, key: &RemoteKey) -> CacheKey {
         cache_key(&self.cache.index, key, 0)
     }
 
-    fn fetch(&self, exporter: PeerId) {
-        let has = |key: &RemoteKey| self.state.lock().keys.contains_key(&self.identity(key));
-        while let Some(mut batch) = self.next_batch(exporter) {
-            batch.sort_by_key(|(_, device)| *device);
-            for same_device in batch.chunk_by(|a, b| a.1 == b.1) {
-                let mut begun = Vec::new();
-                let keys = same_device.iter().map(|(key, _)| key).filter(|key| has(key));
-                let keys = keys.inspect(|key| begun.push(*key));
-                if let Err(error) = self.cache.prefetch(keys, same_device[0].1) {
-                    log::debug!("a key was not mapped ahead of its use: {error}");
-                }
-                // A key that was removed during its load had no entry to close then.
-                begun
-                    .iter()
-                    .filter(|key| !has(key))
-                    .for_each(|key| self.release(self.identity(key), 0));
-            }
-        }
-    }
-
-    fn next_batch(&self, exporter: PeerId) -> Option<Vec<(RemoteKey, usize)>> {
-        let queues = &mut self.state.lock().queues;
-        let batch = queues.remove(&exporter).filter(|batch| !batch.is_empty())?;
-        queues.insert(exporter, Vec::new());
-        Some(batch)
-    }
-
-    /// Counts `leaving` fewer sets with the key, and retires its entries if that leaves none.
-    fn release(&self, key: CacheKey, leaving: usize) {
+    /// Counts one set fewer with the key, and retires its entries if that leaves none.
+    fn release(&self, key: CacheKey) {
         let cache_id = self.cache.index.id;
         // Held throughout, so that a set that adds the key meanwhile keeps what it maps.
         let mut sets_with = SETS_WITH.lock();
         match sets_with.get_mut(&key) {
-            Some(sets) if *sets > leaving => *sets -= leaving,
+            Some(sets) if *sets > 1 => *sets -= 1,
             _ => {
                 sets_with.remove(&key);
                 STORE.retire(Choice::Key { cache_id, key }, Cause::Released, Closer::Background);
@@ -153,7 +105,7 @@ impl Shared {
 impl Drop for WorkingSet {
     fn drop(&mut self) {
         if !runtime::is_forked_child() {
-            self.0.state.lock().keys.drain().for_each(|(key, _)| self.0.release(key, 1));
+            self.state.lock().keys.drain().for_each(|(key, _)| self.release(key));
         }
     }
 }

@@ -3,6 +3,8 @@
 use cuda_ipc_cache::{Error, Kind, WorkingSet};
 use testkit::{Held, Key, MIB, Process, World, cache, eventually, hold, sim, tests};
 
+const OPEN: &str = "cuIpcOpenMemHandle_v2";
+
 pub fn tests() -> Vec<testkit::Test> {
     tests![
         added_key_is_mapped_and_a_removed_one_is_closed: Kind::ALL,
@@ -11,6 +13,8 @@ pub fn tests() -> Vec<testkit::Test> {
         lease_outlives_the_removal_of_its_key,
         stopped_exporter_holds_up_neither_the_caller_nor_other_exporters,
         key_removed_during_its_load_does_not_stay_mapped,
+        key_added_again_during_its_load_stays_mapped,
+        mapping_made_after_a_removal_stays,
     ]
 }
 
@@ -21,6 +25,10 @@ fn set_with(importer: &Process, keys: &[Key]) -> Held<WorkingSet> {
         keys.iter().for_each(|key| set.add(key).unwrap());
         hold(set)
     })
+}
+
+fn add(importer: &Process, set: Held<WorkingSet>, key: &Key) {
+    importer.run((set, key.clone()), |(set, key)| set.get().add(&key).unwrap());
 }
 
 fn remove(importer: &Process, set: Held<WorkingSet>, key: &Key) {
@@ -105,7 +113,6 @@ fn stopped_exporter_holds_up_neither_the_caller_nor_other_exporters() {
 }
 
 fn key_removed_during_its_load_does_not_stay_mapped() {
-    const OPEN: &str = "cuIpcOpenMemHandle_v2";
     let world = World::simulated(&sim::Config::default());
     let (exporter, importer) = world.pair();
     let key = exporter.share(Kind::Legacy, MIB).key;
@@ -119,4 +126,46 @@ fn key_removed_during_its_load_does_not_stay_mapped() {
     controls.release(OPEN);
     eventually("it is closed again", || controls.count("cuIpcCloseMemHandle") == 1);
     importer.eventually_maps_nothing();
+}
+
+fn key_added_again_during_its_load_stays_mapped() {
+    let world = World::simulated(&sim::Config::default());
+    let (exporter, importer) = world.pair();
+    let shared = exporter.share(Kind::Legacy, MIB);
+    let controls = importer.controls();
+    controls.hang(OPEN);
+    let set = set_with(&importer, std::slice::from_ref(&shared.key));
+    eventually("the open has begun", || controls.hung_threads(OPEN) == 1);
+
+    remove(&importer, set, &shared.key);
+    add(&importer, set, &shared.key);
+    controls.release(OPEN);
+    eventually("the key is mapped", || is_mapped(&importer, &shared.key, 0));
+    importer.read(&shared);
+    assert!(is_mapped(&importer, &shared.key, 0));
+    assert_eq!(importer.run((), |()| cache().stats().unwrap().total.misses), 1);
+}
+
+fn mapping_made_after_a_removal_stays() {
+    let world = World::simulated(&sim::Config::default());
+    let (exporter, importer) = world.pair();
+    let removed = exporter.share(Kind::VmmFd, MIB);
+    let [slow, later] = [(); 2].map(|()| exporter.share(Kind::Legacy, MIB).key);
+    importer.read(&removed);
+    let controls = importer.controls();
+    controls.hang(OPEN);
+    let set = importer.run([removed.key.clone(), slow], |keys| {
+        let set = WorkingSet::new(cache());
+        keys.iter().for_each(|key| set.add(key).unwrap());
+        set.add_device(0).unwrap();
+        hold(set)
+    });
+    eventually("the slow open has begun", || controls.hung_threads(OPEN) == 1);
+
+    remove(&importer, set, &removed.key);
+    importer.read(&removed);
+    add(&importer, set, &later);
+    controls.release(OPEN);
+    eventually("the set has caught up", || is_mapped(&importer, &later, 0));
+    assert!(is_mapped(&importer, &removed.key, 0));
 }

@@ -34,6 +34,8 @@ pub struct CacheState {
     pub peers: HashMap<(PeerId, Kind), PeerStats>,
     merge_peers_at: usize,
     pub loads: HashMap<CacheKey, Loading>,
+    /// The devices for which a load has ever begun.
+    pub devices: HashSet<usize>,
     /// Why loads in the background failed, until someone asks.
     pub failures: HashMap<CacheKey, Error>,
     pub expiry_is_scheduled: bool,
@@ -120,6 +122,7 @@ impl<M, G: Granted> Store<M, G> {
             peers: HashMap::new(),
             merge_peers_at: MIN_PEER_ROWS,
             loads: HashMap::new(),
+            devices: HashSet::new(),
             failures: HashMap::new(),
             expiry_is_scheduled: false,
             dropped: false,

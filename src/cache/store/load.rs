@@ -10,7 +10,7 @@ use super::cache::CacheIndex;
 use super::entry::{CacheKey, Entry, INCOMPLETE, KEY_FLAGS_SHIFT, View};
 use super::imports::ImportRef;
 use super::records::{List, Position, Record};
-use super::{Cause, Closer, Granted, Lease, Retired, State, Store, remove_and_shrink};
+use super::{Cause, Closer, Granted, Lease, Retired, Retirement, State, Store, remove_and_shrink};
 use crate::sync::{Condvar, Deadline, Wait};
 use crate::{Error, KeyId, Kind, PeerId, Result};
 
@@ -24,7 +24,7 @@ pub struct Loading {
     shared: Option<Arc<Load>>,
     /// Someone polls for the outcome, and does not wait.
     polled: bool,
-    /// Its exporter has been released meanwhile, so the entry must not stay idle.
+    /// It has been released since it was last asked for, so the entry must not stay idle.
     pub unwanted: bool,
 }
 
@@ -94,10 +94,12 @@ impl<M, G: Granted> Store<M, G> {
             hash_map::Entry::Occupied(load) => {
                 let load = load.into_mut();
                 load.polled |= polling;
+                load.unwanted = false;
                 Ok(Found::Loading(load.shared.get_or_insert_default().clone()))
             }
             hash_map::Entry::Vacant(load) => {
                 load.insert(Loading { polled: polling, ..Loading::default() });
+                cache.devices.insert(key.device());
                 cache.peer_stats(key.exporter, kind).counts.misses += 1;
                 Ok(Found::Mine(Loader { store: self, cache_id: index.id, key: *key, kind }))
             }
@@ -119,6 +121,13 @@ impl<M, G: Granted> Store<M, G> {
 }
 
 impl Loading {
+    /// Whether it is unwanted, and nobody waits or polls to pick the entry up.
+    fn is_abandoned(&self) -> bool {
+        self.unwanted
+            && !self.polled
+            && self.shared.as_ref().is_none_or(|shared| Arc::strong_count(shared) == 1)
+    }
+
     /// Wakes the waiters, under the store's lock. With no error they look for the entry again.
     fn end(&self, error: Option<&Error>) {
         if let Some(shared) = &self.shared {
@@ -171,7 +180,14 @@ impl<M, G: Granted> Loader<M, G> {
         let mut state = this.store.state.lock();
         let loaded = loaded.and_then(|loaded| this.admit(&mut state, loaded));
         let load = this.remove_load(&mut state, loaded.as_ref().err());
-        let taken = loaded.map(|loaded| take(this.add(&mut state, shard, loaded, load.unwanted)));
+        let taken = loaded.map(|loaded| {
+            let lease = this.add(&mut state, shard, loaded, load.unwanted);
+            let (entry, taken) = (lease.entry, take(lease));
+            if load.is_abandoned() {
+                state.retire(&[entry], Cause::Released, &mut Retirement::default());
+            }
+            taken
+        });
         load.end(taken.as_ref().err());
         this.store.unlock(state, Closer::Caller);
         (taken, load.polled)

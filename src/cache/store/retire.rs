@@ -29,7 +29,7 @@ pub enum Choice<'a> {
         cache_id: u64,
         peer: PeerId,
     },
-    /// One key's entries, for every device.
+    /// One key's entries and loads, for every device.
     Key {
         cache_id: u64,
         key: CacheKey,
@@ -161,11 +161,13 @@ impl<M, G: Granted> State<M, G> {
                 self.entries_of(cache_id, Some(peer)).into()
             }
             Choice::Key { cache_id, key } => {
-                let Some(cache) = self.caches.get(&cache_id) else { return SmallVec::new() };
-                let devices = self.contexts.keys();
-                devices
-                    .filter_map(|device| self.live_entry(&cache.index, &key.on(*device)))
-                    .collect()
+                let Some(cache) = self.caches.get_mut(&cache_id) else { return SmallVec::new() };
+                let keys: SmallVec<[_; 4]> = cache.devices.iter().map(|it| key.on(*it)).collect();
+                for key in &keys {
+                    cache.loads.entry(*key).and_modify(|load| load.unwanted = true);
+                }
+                let index = &self.caches[&cache_id].index;
+                keys.iter().filter_map(|key| self.live_entry(index, key)).collect()
             }
             Choice::Device(device) => {
                 let on_device = self.records.iter().filter(|it| it.cache_key.device() == device);
