@@ -115,7 +115,7 @@ fn stopped_exporter_holds_up_neither_the_caller_nor_other_exporters() {
 fn key_removed_during_its_load_does_not_stay_mapped() {
     let world = World::simulated(&sim::Config::default());
     let (exporter, importer) = world.pair();
-    let key = exporter.share(Kind::Legacy, MIB).key;
+    let [key, later] = [(); 2].map(|()| exporter.share(Kind::Legacy, MIB).key);
     let controls = importer.controls();
     controls.record(true);
     controls.hang(OPEN);
@@ -123,8 +123,12 @@ fn key_removed_during_its_load_does_not_stay_mapped() {
     eventually("the open has begun", || controls.hung_threads(OPEN) == 1);
 
     remove(&importer, set, &key);
+    add(&importer, set, &later);
     controls.release(OPEN);
+    eventually("the set has caught up", || is_mapped(&importer, &later, 0));
+    assert!(!is_mapped(&importer, &key, 0));
     eventually("it is closed again", || controls.count("cuIpcCloseMemHandle") == 1);
+    importer.release(set);
     importer.eventually_maps_nothing();
 }
 
