@@ -41,7 +41,10 @@ def main():
         check_follows_side_stream(lambda it: pool.apply(first, [it]))
         check_follows_side_stream(lambda it: pool.map(first, [it])[0])
         check_follows_side_stream(lambda it: next(pool.imap(first, [it])))
+        pid = pool.apply(os.getpid)
         pool.apply_async(first, [Fatal(), cic.share(full(1))])
+        # The worker must read that task first: `terminate` unpickles unread tasks in this process.
+        assert pool.apply(os.getpid) != pid
         eventually(lambda: cic.stats().shares.unopened == 1)
     check_nothing_is_held()
 
