@@ -1,7 +1,10 @@
 //! The steps that most stories are made of.
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use cuda_ipc_cache::{Kind, Mailbox, Mapping, Notifier, PeerAddress, RegionCache, Registration};
+use cuda_ipc_cache::{
+    Kind, Mailbox, Mapping, Notifier, PeerAddress, RegionCache, Registration, ShareOptions,
+    SharedBuffer,
+};
 
 use crate::{Held, Key, Memory, PATIENTLY, Process, eventually, hold};
 
@@ -41,7 +44,7 @@ pub fn open_fds() -> usize {
 }
 
 /// The call in which an import of this kind gets its memory.
-pub fn open_call(kind: Kind) -> &'static str {
+pub const fn open_call(kind: Kind) -> &'static str {
     match kind {
         Kind::Legacy => "cuIpcOpenMemHandle_v2",
         Kind::VmmFd | Kind::VmmFabric => "cuMemMap",
@@ -122,6 +125,18 @@ impl Process {
             let mapping = cache().map(&shared.key, 0).unwrap();
             shared.check(&mapping);
             hold(mapping)
+        })
+    }
+
+    /// Gives the bytes of a share of a new buffer, and keeps nothing.
+    #[track_caller]
+    pub fn send_buffer(&self, len: usize) -> Vec<u8> {
+        self.run(len, |len| {
+            let buffer = SharedBuffer::new(0, len).unwrap();
+            let ranges = [(buffer.ptr(), len)];
+            // SAFETY: the buffer owns the range.
+            let shared = unsafe { cuda_ipc_cache::share(&ranges, ShareOptions::new(), buffer) };
+            shared.unwrap().to_bytes().unwrap()
         })
     }
 

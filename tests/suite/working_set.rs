@@ -3,7 +3,7 @@
 use cuda_ipc_cache::{Error, Kind, WorkingSet};
 use testkit::{Held, Key, MIB, Process, World, cache, eventually, hold, sim, tests};
 
-const OPEN: &str = "cuIpcOpenMemHandle_v2";
+const OPEN: &str = testkit::open_call(Kind::Legacy);
 
 pub fn tests() -> Vec<testkit::Test> {
     tests![

@@ -6,8 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use cuda_ipc_cache::{
-    Block, Error, Events, Kind, Limits, Mailbox, Notifier, Op, Post, RegionCache, Result,
-    ShareOptions, Shared, SharedBuffer, Transfer, collect, key_for, register, share,
+    Block, Error, Events, Kind, Limits, Mailbox, Notifier, Op, Post, RegionCache, Result, Shared,
+    SharedBuffer, Transfer, collect, key_for, register,
 };
 use testkit::{Held, HostStream, Process, Test, World, cache, hold, pattern, tests};
 
@@ -73,12 +73,7 @@ fn read_into(local: &SharedBuffer, key: &cuda_ipc_cache::RemoteKey) -> Result<Tr
 fn a_child_leaves_its_parents_share_open() {
     let world = World::new();
     let (sender, parent) = world.pair();
-    let bytes = sender.run((), |()| {
-        let buffer = SharedBuffer::new(0, LEN).unwrap();
-        // SAFETY: the buffer owns the range.
-        let shared = unsafe { share(&[(buffer.ptr(), LEN)], ShareOptions::new(), buffer) };
-        shared.unwrap().to_bytes().unwrap()
-    });
+    let bytes = sender.send_buffer(LEN);
 
     let _opened = parent.run(bytes, |bytes| {
         // The second hold goes through the ring, which no child inherits.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cuda_ipc_cache::{Error, Kind, Released, ShareOptions, SharedBuffer, share};
+use cuda_ipc_cache::{Error, Kind, Released};
 use testkit::{
     Key, MIB, Memory, Process, Shared, Test, World, cache, eventually, hold, sim, tests,
 };
@@ -208,12 +208,7 @@ fn a_sender_stops_polling_an_idle_receiver() {
     let world = World::new();
     let (sender, receiver) = world.pair();
     let hand_over = || {
-        let bytes = sender.run((), |()| {
-            let buffer = SharedBuffer::new(0, LEN).unwrap();
-            // SAFETY: the buffer owns the range.
-            let shared = unsafe { share(&[(buffer.ptr(), LEN)], ShareOptions::new(), buffer) };
-            shared.unwrap().to_bytes().unwrap()
-        });
+        let bytes = sender.send_buffer(LEN);
         receiver.run(bytes, |bytes| {
             cuda_ipc_cache::Shared::from_bytes(&bytes).unwrap().open(None, PATIENTLY).unwrap();
         });

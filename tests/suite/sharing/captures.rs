@@ -1,6 +1,6 @@
 //! Memory that is dropped with work on unknown streams, and the graph captures that must survive it.
 
-use cuda_ipc_cache::{Kind, ShareOptions, Shared, SharedBuffer, protect_capture, share};
+use cuda_ipc_cache::{Kind, Shared, SharedBuffer, protect_capture};
 use testkit::{
     HostStream, InContext, PATIENCE, Process, Test, World, cache, cu, eventually, hold, tests,
 };
@@ -48,16 +48,6 @@ fn end_capture(process: &Process, stream: HostStream) {
     process.run(stream, |stream| cu!(cuStreamEndCapture(stream.0, &mut 0usize)));
 }
 
-/// Shares a buffer, and keeps nothing.
-fn send(sender: &Process) -> Vec<u8> {
-    sender.run((), |()| {
-        let buffer = SharedBuffer::new(0, LEN).unwrap();
-        // SAFETY: the buffer owns the range.
-        let shared = unsafe { share(&[(buffer.ptr(), LEN)], ShareOptions::new(), buffer) };
-        shared.unwrap().to_bytes().unwrap()
-    })
-}
-
 fn live_shares(sender: &Process) -> u64 {
     sender.run((), |()| cache().stats().unwrap().shares.live)
 }
@@ -69,7 +59,7 @@ fn use_mapping(importer: &Process, shared: &testkit::Shared) {
 /// A mapping, a share and a buffer.
 fn use_each(importer: &Process, exporter: &Process, shared: &testkit::Shared) {
     use_mapping(importer, shared);
-    importer.run(send(exporter), |bytes| {
+    importer.run(exporter.send_buffer(LEN), |bytes| {
         Shared::from_bytes(&bytes).unwrap().open(None, PATIENCE).unwrap().release_after_all_work();
         SharedBuffer::new(0, LEN).unwrap().release_after_all_work();
     });
@@ -151,7 +141,7 @@ fn a_capture_that_cuda_reveals_needs_no_protecting() {
 fn the_next_drop_makes_a_mark_that_was_put_off() {
     let world = simulated("");
     let (sender, receiver) = world.pair();
-    receiver.run([send(&sender), send(&sender)], |messages| {
+    receiver.run([sender.send_buffer(LEN), sender.send_buffer(LEN)], |messages| {
         let open = |bytes: Vec<u8>| Shared::from_bytes(&bytes).unwrap().open(None, PATIENCE);
         let [first, second] = messages.map(|bytes| open(bytes).unwrap());
         let stream = HostStream::new(0);
@@ -222,7 +212,7 @@ fn an_old_driver_waits_for_the_whole_context_after_the_capture() {
 fn drops_in_a_row_share_their_events() {
     let world = simulated("");
     let (exporter, importer) = world.pair();
-    let (shared, bytes) = (exporter.share(Kind::Legacy, LEN), send(&exporter));
+    let (shared, bytes) = (exporter.share(Kind::Legacy, LEN), exporter.send_buffer(LEN));
     let opened = importer.run(bytes, |bytes| {
         let shared = Shared::from_bytes(&bytes).unwrap();
         hold(Vec::from_iter((0..100).map(|_| shared.open(None, PATIENCE).unwrap())))
