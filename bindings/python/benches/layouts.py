@@ -21,6 +21,7 @@ import torch
 
 import cuda_ipc_cache as cic
 import driver
+from heading import print_heading
 
 IS_SIMULATED = driver.is_simulated()
 LAYERS, PAGES, TOKENS, HEADS, DIM = 32, 640, 16, 8, 128
@@ -266,11 +267,9 @@ def main() -> None:
     exporter.start()
     theirs.close()
     gc.freeze()
-    info = cic.driver_info()
     if IS_SIMULATED:
         driver.control("no_bytes")
-    label = "SIMULATED" if IS_SIMULATED else f"real, {info.devices[0].name}"
-    print(f"driver {info.version}: {label}; PyTorch {torch.__version__}")
+    print_heading()
     comparisons = [] if IS_SIMULATED else [compare_requests, compare_reshard]
     for job in [*comparisons, time_reshard, time_requests]:
         job(pipe)

@@ -19,6 +19,7 @@ import torch
 import cuda_ipc_cache as cic
 import cuda_ipc_cache.torch
 import driver
+from heading import print_heading
 
 SECONDS_A_FIGURE = 0.15
 REGISTERED = "all = [cic.register(it) for it in tensors]"
@@ -133,7 +134,6 @@ def main() -> None:
     spawn.Process(target=export, args=(theirs,), daemon=True).start()
     theirs.close()
     cuda_ipc_cache.torch.install()
-    info = cic.driver_info()
     if driver.is_simulated():
         driver.control("no_bytes")
     counts = [100, 1_000, 10_000] + [100_000] * options.large
@@ -145,8 +145,7 @@ def main() -> None:
         for name, statement, setup in calls:
             rows[name] += f"{microseconds(statement, setup, scope) / count:10.2f}"
         scope.clear()
-    kind = "SIMULATED" if driver.is_simulated() else f"real, {info.devices[0].name}"
-    print(f"driver {info.version}: {kind}; PyTorch {torch.__version__}")
+    print_heading()
     print("microseconds of the calling thread's CPU time for each tensor\n")
     print(f"{'tensors':<30}{''.join(f'{count:10,}' for count in counts)}", *rows.values(), sep="\n")
     pipe.send(0)

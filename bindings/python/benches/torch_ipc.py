@@ -22,6 +22,7 @@ import torch.multiprocessing
 import cuda_ipc_cache as cic
 import cuda_ipc_cache.torch
 import driver
+from heading import print_heading
 
 CHECKED = 1024  # The elements of each tensor that change with each step, and are checked.
 MAX_WARM_STEPS = 1001
@@ -245,9 +246,7 @@ def main() -> None:
     works = WORKS + LARGE_WORKS * OPTIONS.large
     receivers = [start_receiver() for _ in range(max(work.receivers for work in works))]
     prepare_process()
-    info = cic.driver_info()
-    label = "SIMULATED" if IS_SIMULATED else f"real, {info.devices[0].name}"
-    print(f"driver {info.version}: {label}; PyTorch {torch.__version__}")
+    print_heading()
     unit = "microseconds of CPU time" if OPTIONS.cpu_time else "microseconds"
     print(f"{unit} for each tensor and receiver; driver calls in a whole warm step\n")
     columns = ("first", "warm", "= send", "+ open", "+ drop", "+ other", "calls")

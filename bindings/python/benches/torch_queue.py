@@ -15,7 +15,7 @@ import torch.multiprocessing
 
 import cuda_ipc_cache as cic
 import cuda_ipc_cache.torch
-import driver
+from heading import print_heading
 
 ROUNDS = 31
 SECONDS_A_ROUND = 0.03
@@ -78,9 +78,7 @@ def time_round(producer: Connection, batch: int) -> float:
 
 def main() -> None:
     producers = {way: start_producer(way) for way in WAYS}
-    info = cic.driver_info()
-    label = "SIMULATED" if driver.is_simulated() else f"real, {info.devices[0].name}"
-    print(f"driver {info.version}: {label}; PyTorch {torch.__version__}")
+    print_heading()
     print("in flight  way          µs a message  times faster")
     for batch in (1, 100):
         rounds = [
